@@ -16,16 +16,20 @@ from controller.core.traits import Task
 from controller.policy.api import ApiPolicy
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
-from controller.service.transcription import Transcriber
+from controller.service.services import Services
 
 _MAX_SEGMENTS_ON_LOOP = 100  # a longer transcript is written out in a thread
 
 
 class AudioRoutes:
-    def __init__(self, transcriber: Transcriber, policy: ApiPolicy) -> None:
-        self.transcriber = transcriber
-        self.policy = policy
+    def __init__(self, services: Services) -> None:
+        self.transcriber = services.transcriber
+        self._services = services
         self._created = int(time.time())
+
+    @property
+    def policy(self) -> ApiPolicy:
+        return self._services.policy.current.api
 
     def table(self) -> list[web.RouteDef]:
         return [

@@ -11,10 +11,15 @@ from aiohttp import web
 from controller.api.app import create_app
 from controller.api.kserve import KServeDoor
 from controller.api.monitoring import Monitoring
+from controller.api.status import StatusRoutes
 from controller.backends.backend import Backend
 from controller.policy import Policy
 from controller.service.dispatcher import Dispatcher
+from controller.service.live_policy import LivePolicy
 from controller.service.memory import Memory
+from controller.service.recorder import Recorder
+from controller.service.services import Services
+from controller.service.shadow import Shadow
 from controller.service.steering import Steering
 
 _CONNECTION_BACKLOG = 4096  # a burst must reach the queue, not be refused by the kernel
@@ -27,6 +32,7 @@ class Daemon:
     dispatcher: Dispatcher
     steering: Steering
     grpc_address: str | None
+    services: Services
 
 
 @asynccontextmanager
@@ -48,18 +54,23 @@ async def running_daemon(
     memory = Memory(dispatcher.scheduler, [backend.address for backend in backends], state_folder)
     dispatcher.watchers.append(steering)
     dispatcher.on_first_backend = memory.recall
-    app = create_app(dispatcher, policy)
-    app.add_routes(Monitoring(dispatcher, steering).table())
+    services = Services(LivePolicy(policy), dispatcher)
+    shadow = Shadow(services)
+    status = StatusRoutes(services, steering, shadow)
+    app = create_app(services)
+    app.add_routes([*Monitoring(services, steering).table(), *status.table()])
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S)
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(memory.save)
         stack.callback(asyncio.create_task(memory.keep_saving()).cancel)
-        stack.push_async_callback(steering.close)
-        await steering.start()
+        stack.callback(services.close)
+        for part in (steering, Recorder(services), shadow, status):
+            stack.push_async_callback(part.close)
+            await part.start()
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        door = None if grpc_port is None else KServeDoor(dispatcher, policy.grpc)
+        door = None if grpc_port is None else KServeDoor(services)
         if door:
             stack.push_async_callback(door.close, _LAST_REPLIES_S)
         stack.push_async_callback(dispatcher.close)
@@ -67,4 +78,6 @@ async def running_daemon(
         await web.TCPSite(runner, host, port, backlog=_CONNECTION_BACKLOG).start()
         shown_host = f"[{host}]" if ":" in host else host
         grpc_address = f"{shown_host}:{await door.open(host, grpc_port or 0)}" if door else None
-        yield Daemon(f"http://{shown_host}:{runner.addresses[0][1]}", dispatcher, steering, grpc_address)
+        yield Daemon(
+            f"http://{shown_host}:{runner.addresses[0][1]}", dispatcher, steering, grpc_address, services
+        )

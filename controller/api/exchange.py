@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from controller.api.errors import Problem, describe
 from controller.core.outcome import Outcome
+from controller.service.services import Services
 from controller.service.transcription import Transcription
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,11 @@ def exchange_of(request: web.Request) -> Exchange:
         request_id = offered if _SANE_ID.fullmatch(offered) else f"req_{random.getrandbits(96):024x}"
         exchange = request[_KEY] = Exchange(request_id)
     return exchange
+
+
+def install(app: web.Application, services: Services) -> None:
+    app.middlewares.append(account)
+    app.on_response_prepare.append(add_headers)
 
 
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -2,7 +2,19 @@
 
 import typer
 
-from controller.cli import calibrate, check, replay, serve, simulate, transcribe, triton
+from controller.cli import (
+    bench,
+    calibrate,
+    check,
+    plan,
+    replay,
+    rules,
+    serve,
+    simulate,
+    status,
+    transcribe,
+    triton,
+)
 
 app = typer.Typer(
     help="A duration-aware queue for Whisper on NVIDIA Triton.",
@@ -14,9 +26,13 @@ app = typer.Typer(
 for command in (
     serve.serve,
     transcribe.transcribe,
+    status.status,
     check.check,
+    rules.rules,
     triton.triton,
     simulate.simulate,
+    plan.plan,
+    bench.bench,
     replay.replay,
     calibrate.calibrate,
 ):

@@ -17,12 +17,16 @@ from controller.core.objectives import Match, Objective
 from controller.core.settings import Goal, OrderName, Settings, WhenFull
 from controller.core.traits import Task
 from controller.languages import LANGUAGES, parse_language
+from controller.policy.access import AccessPolicy
 from controller.policy.api import ApiPolicy
 from controller.policy.audio import AudioPolicy
 from controller.policy.grpc import GrpcPolicy
 from controller.policy.notation import format_duration
+from controller.policy.realtime import RealtimePolicy
 from controller.policy.repeats import distinct_keys, distinct_names
 from controller.policy.spelling import folded, nearest
+from controller.policy.trace import TracePolicy
+from controller.policy.uploads import UploadsPolicy
 from controller.policy.values import (
     Count,
     Duration,
@@ -187,6 +191,10 @@ class Policy(Section):
     audio: AudioPolicy = Field(AudioPolicy(), description="Limits on recordings, and how they are cut.")
     api: ApiPolicy = Field(ApiPolicy(), description="How the OpenAI routes behave.")
     grpc: GrpcPolicy = Field(GrpcPolicy(), description="How the gRPC door behaves, if it is open.")
+    realtime: RealtimePolicy = Field(RealtimePolicy(), description="Limits on live transcription.")
+    uploads: UploadsPolicy = Field(UploadsPolicy(), description="Bounds on all uploads together.")
+    access: AccessPolicy = Field(AccessPolicy(), description="Who may call, and as which tenant.")
+    trace: TracePolicy = Field(TracePolicy(), description="Records the traffic, for `shortcue plan`.")
 
     def settings(self) -> Settings:
         return Settings(
@@ -200,4 +208,5 @@ class Policy(Section):
             when_full=self.queue.when_full,
             gate_sensitivity=self.gate.sensitivity,
             starting_kappa=dict(self.starting_kappa),
+            tenant_weights=self.access.weights(),
         )

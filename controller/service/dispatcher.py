@@ -103,9 +103,11 @@ class Dispatcher:
         await asyncio.gather(*(health.backend.close() for health in self.health))
 
     @asynccontextmanager
-    async def admit(self, traits: Traits, audio_s: float) -> AsyncIterator[Ticket]:
+    async def admit(
+        self, traits: Traits, audio_s: float, *, deadline_s: float = math.inf
+    ) -> AsyncIterator[Ticket]:
         """Hold a place in the queue. Leaving the block ends the request, exactly once."""
-        request = Request(time.monotonic(), audio_s, traits)
+        request = Request(time.monotonic(), audio_s, traits, deadline_s)
         if self.scheduler.settings.when_full is WhenFull.WAIT:
             await self._wait_for_room(request)
         ticket = self._enter(request)

@@ -1,5 +1,6 @@
 """What a client asks for beside the audio, and whether the backend can honour it."""
 
+import math
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
@@ -22,6 +23,7 @@ class Options:
     temperature: float = 0.0
     timing: Timing = Timing.NONE
     split_channels: bool = False
+    deadline_s: float = math.inf  # on the monotonic clock; past it the client no longer wants the answer
 
     @property
     def is_timed(self) -> bool:

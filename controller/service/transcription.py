@@ -18,6 +18,7 @@ from controller.policy.audio import AudioPolicy
 from controller.service.checker import WindowChecker, window_samples
 from controller.service.dispatcher import Dispatcher
 from controller.service.invalid import InvalidRequestError
+from controller.service.live_policy import LivePolicy
 from controller.service.options import Options, fit
 from controller.service.segments import TimedSegment, to_segments
 from controller.service.ticket import Ticket
@@ -36,13 +37,23 @@ class _Passage:
 
 
 class Transcriber:
-    def __init__(
-        self, dispatcher: Dispatcher, pools: DecodePools, policy: AudioPolicy, default_language: str | None
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, pools: DecodePools, policy: LivePolicy) -> None:
         self.dispatcher = dispatcher
-        self.policy = policy
-        self.default_language = default_language
-        self.rules = CutRules(
+        self._live = policy
+        self._pools = pools
+
+    @property
+    def policy(self) -> AudioPolicy:
+        return self._live.current.audio
+
+    @property
+    def default_language(self) -> str | None:
+        return self._live.current.backend.default_language
+
+    @property
+    def rules(self) -> CutRules:
+        policy = self.policy
+        return CutRules(
             Skip(policy.skip),
             policy.silence_dbfs,
             policy.speech_margin_db,
@@ -50,7 +61,6 @@ class Transcriber:
             policy.hangover,
             policy.max_pause,
         )
-        self._pools = pools
 
     @asynccontextmanager
     async def admit(
@@ -72,7 +82,9 @@ class Transcriber:
                 raise _refusal(error) from None
             raise
         with closing(reader):
-            async with self.dispatcher.admit(options.traits, audio_s=reader.duration_s) as ticket:
+            async with self.dispatcher.admit(
+                options.traits, reader.duration_s, deadline_s=options.deadline_s
+            ) as ticket:
                 transcription = Transcription(self, reader, ticket, options)
                 async with aclosing(transcription.passages):
                     yield transcription

@@ -14,8 +14,11 @@ from controller.api.kserve import KServeDoor
 from controller.backends.triton import TritonBackend
 from controller.backends.triton_tensors import pack
 from controller.core.settings import OrderName, Settings
+from controller.policy import Policy
 from controller.policy.grpc import GrpcPolicy
 from controller.service.dispatcher import Dispatcher
+from controller.service.live_policy import LivePolicy
+from controller.service.services import Services
 from tests.support.triton import ENGLISH_PREFIX
 
 
@@ -59,7 +62,7 @@ async def door_to(server, model, *, settings=None, max_tokens=None, after=(), **
     backends = [TritonBackend(each, model, max_tokens=max_tokens) for each in (*after, server.address)]
     dispatcher, ledger = Dispatcher(Settings(**defaults | (settings or {})), backends), Ledger()
     dispatcher.watchers.append(ledger)
-    door = KServeDoor(dispatcher, GrpcPolicy(**policy))
+    door = KServeDoor(Services(LivePolicy(Policy(version=1, grpc=GrpcPolicy(**policy))), dispatcher))
     try:
         await dispatcher.start()
         address = f"127.0.0.1:{await door.open('127.0.0.1', 0)}"

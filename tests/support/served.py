@@ -12,6 +12,8 @@ from controller.api.app import create_app
 from controller.core.settings import OrderName, Settings
 from controller.policy import Policy
 from controller.service.dispatcher import Dispatcher
+from controller.service.live_policy import LivePolicy
+from controller.service.services import Services
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
@@ -23,6 +25,7 @@ class Served:
     port: int
     sdk: openai.AsyncOpenAI
     http: aiohttp.ClientSession
+    services: Services
 
     async def transcribe(self, content, **fields):
         return await self.sdk.audio.transcriptions.create(file=content, **{"model": "whisper-1"} | fields)
@@ -51,7 +54,8 @@ async def served(backend, /, *, settings=None, **sections):
     dispatcher = Dispatcher(Settings(**defaults | (settings or {})), [backend])
     await dispatcher.start()
     policy = Policy.model_validate({"version": "1", **sections})
-    runner = web.AppRunner(create_app(dispatcher, policy), handler_cancellation=True, shutdown_timeout=1)
+    services = Services(LivePolicy(policy), dispatcher)
+    runner = web.AppRunner(create_app(services), handler_cancellation=True, shutdown_timeout=1)
     try:
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -61,7 +65,8 @@ async def served(backend, /, *, settings=None, **sections):
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as sdk,
             aiohttp.ClientSession(url) as http,
         ):
-            yield Served(backend, dispatcher, port, sdk, http)
+            yield Served(backend, dispatcher, port, sdk, http, services)
     finally:
         await runner.cleanup()
         await dispatcher.close()
+        services.close()

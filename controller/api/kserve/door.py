@@ -15,8 +15,7 @@ from controller.api.kserve.routing import Router
 from controller.api.kserve.status import CallError
 from controller.api.kserve.stream import Stream
 from controller.backends.triton_channel import IS_FINAL
-from controller.policy.grpc import GrpcPolicy
-from controller.service.dispatcher import Dispatcher
+from controller.service.services import Services
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,8 @@ _MAX_DETAILS_BYTES = 2000  # percent-encoded, they must fit the 8 KiB that a cli
 
 
 class KServeDoor:
-    def __init__(self, dispatcher: Dispatcher, policy: GrpcPolicy) -> None:
+    def __init__(self, services: Services) -> None:
+        dispatcher, policy = services.dispatcher, services.policy.current.grpc
         self._passthrough = Passthrough(dispatcher, policy)
         self._router = Router(dispatcher, policy, self._passthrough)
         options = {
@@ -47,10 +47,13 @@ class KServeDoor:
             generic = grpc.method_handlers_generic_handler(service, {name: handler})
             self._server.add_generic_rpc_handlers([generic])
 
-    async def open(self, host: str, port: int) -> int:
-        """Start to listen, and return the port."""
+    async def open(self, host: str, port: int, credentials: Any = None) -> int:
+        """Start to listen, over TLS if given gRPC's server credentials, and return the port."""
         address = f"[{host or '::'}]:{port}" if ":" in host or not host else f"{host}:{port}"
-        bound_port = int(self._server.add_insecure_port(address))
+        if credentials is None:
+            bound_port = int(self._server.add_insecure_port(address))
+        else:
+            bound_port = int(self._server.add_secure_port(address, credentials))
         await self._server.start()
         return bound_port
 

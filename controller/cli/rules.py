@@ -1,0 +1,5 @@
+"""`shortcue rules`."""
+
+
+def rules() -> None:
+    """Print Prometheus rules for a policy."""

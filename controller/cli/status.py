@@ -1,0 +1,5 @@
+"""`shortcue status`."""
+
+
+def status() -> None:
+    """Show what a running daemon is doing."""
