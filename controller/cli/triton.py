@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-_TUNING = "Tuning (fitted to the machine by default)"
+from controller.cli import tuning_options
 
 
 def triton(
@@ -22,19 +22,11 @@ def triton(
         ),
     ] = None,
     seed: Annotated[int, typer.Option(help="Seeds the modelled engine's noise.")] = 0,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda.", rich_help_panel=_TUNING)] = None,
-    instances: Annotated[
-        int | None, typer.Option(min=1, help="Batches computed at once.", rich_help_panel=_TUNING)
-    ] = None,
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="Threads for each instance.", rich_help_panel=_TUNING)
-    ] = None,
-    batch: Annotated[
-        int | None, typer.Option(min=1, help="The most windows in one batch.", rich_help_panel=_TUNING)
-    ] = None,
-    compute_type: Annotated[
-        str | None, typer.Option(help="int8, float16, float32 and so on.", rich_help_panel=_TUNING)
-    ] = None,
+    device: tuning_options.Device = None,
+    instances: tuning_options.Instances = None,
+    threads: tuning_options.Threads = None,
+    batch: tuning_options.Batch = None,
+    compute_type: tuning_options.ComputeType = None,
 ) -> None:
     """Start the embedded Triton server alone, on 127.0.0.1."""
     from controller.backends import embedded
