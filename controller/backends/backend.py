@@ -47,6 +47,11 @@ class WindowQuery:
     def audio_s(self) -> float:
         return len(self.samples) / SAMPLE_RATE_HZ
 
+    @property
+    def repeatable(self) -> bool:
+        """Whether it may be sent again after a fault."""
+        return True
+
 
 @dataclass(frozen=True, slots=True)
 class Word:
@@ -86,7 +91,11 @@ class BackendError(Exception):
 
 
 class BackendUnavailableError(BackendError):
-    """The backend cannot be reached, is not ready, or is overloaded."""
+    """The backend cannot be reached, is not ready, or died with the window."""
+
+
+class BackendOverloadedError(BackendUnavailableError):
+    """The backend is well, but its own queue had no room for the window."""
 
 
 class InvalidWindowError(BackendError):
@@ -112,5 +121,8 @@ class Backend(Protocol):
 
     async def transcribe(self, query: WindowQuery) -> WindowReply:
         """Run one window, or raise BackendError. Cancelling the task cancels the call."""
+
+    async def served(self) -> int | None:
+        """The server's own count of the calls that the model has answered, for anyone. None if unknown."""
 
     async def close(self) -> None: ...

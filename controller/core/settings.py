@@ -34,7 +34,14 @@ class Settings:
     in_flight: int | None = None  # for each replica; None: learn it
     max_wait_s: float = 120.0
     max_requests: int = 10_000
+    max_audio_s: float = 100 * 3600.0  # in all open requests
     when_full: WhenFull = WhenFull.REJECT
+    classes: tuple[str, ...] = ("live", "default", "batch")  # most important first
+    window_timeout_s: float = 120.0
+    attempts: int = 3  # for each window, the first included
+    retry_budget: float = 0.2  # retries for each window that succeeds
+    observing: bool = False  # hold nothing back, and only learn
+    learning: bool = True
     gate_sensitivity: float = 1.0  # above 1 sees changes sooner, with more false alarms
     starting_kappa: dict[str, float] = field(default_factory=dict)  # by language
     tenant_weights: dict[str, float] = field(default_factory=dict)  # 1 for any tenant not named
@@ -42,7 +49,19 @@ class Settings:
     @property
     def first_order(self) -> OrderName:
         """The order at start. With nothing queued all orders are alike, so adaptive takes the plainest."""
+        if self.observing:
+            return OrderName.FCFS
         return self.pinned_order or next(order for order in OrderName if order in self.candidates)
+
+    @property
+    def orders(self) -> tuple[OrderName, ...]:
+        """Those that can be in force."""
+        return (self.first_order,) if self.observing or self.pinned_order else self.candidates
+
+    def unimportance(self, request_class: str) -> int:
+        """0 for the most important class. One that is not listed ranks with `default`, or else last."""
+        listed = (name for name in (request_class, "default") if name in self.classes)
+        return next(map(self.classes.index, listed), len(self.classes))
 
     @property
     def loosest_within_s(self) -> float:

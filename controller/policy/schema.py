@@ -28,6 +28,7 @@ from controller.policy.spelling import folded, nearest
 from controller.policy.trace import TracePolicy
 from controller.policy.uploads import UploadsPolicy
 from controller.policy.values import (
+    Boolean,
     Count,
     Duration,
     Name,
@@ -134,10 +135,22 @@ class ObjectivePolicy(Section):
 
 class QueuePolicy(Section):
     max_requests: Count = Field(_DEFAULT.max_requests, description="The most requests that the queue holds.")
+    max_audio: PositiveDuration = Field(
+        _DEFAULT.max_audio_s, description="The most audio in those requests together."
+    )
     when_full: Annotated[WhenFull, one_of(WhenFull)] = Field(
         _DEFAULT.when_full,
         description="What a full queue does with a new request: refuse it, make it wait for room, "
-        "or put out the longest request not yet begun, if that is longer than the new one.",
+        "or put out one not yet begun that is of a less important class, or else longer.",
+    )
+
+
+class RetriesPolicy(Section):
+    attempts: Count = Field(
+        _DEFAULT.attempts, description="The most times that a window is sent. 1 turns retries off."
+    )
+    budget: PositiveNumber = Field(
+        _DEFAULT.retry_budget, description="Retries that each successful window earns, beyond a reserve."
     )
 
 
@@ -147,6 +160,9 @@ class BackendPolicy(Section):
     )
     default_language: Annotated[str, AfterValidator(_language_or_auto), _AS_LANGUAGE] | None = Field(
         None, description="Used when a request names no language. Unset: the model detects it, if it can."
+    )
+    timeout: PositiveDuration = Field(
+        _DEFAULT.window_timeout_s, description="A window with no answer after this long is taken back."
     )
 
 
@@ -162,6 +178,10 @@ class Policy(Section):
 
     version: Annotated[Count, AfterValidator(known_version)] = Field(
         description=f"The version of this file format: {VERSION}. Required.", examples=[VERSION]
+    )
+    mode: Annotated[Literal["enforce", "observe"], one_of("enforce", "observe")] = Field(
+        "enforce",
+        description="`observe` forwards everything at once, and reports what the policy would have done.",
     )
     objectives: Annotated[tuple[ObjectivePolicy, ...], WrapValidator(distinct_names("objective"))] = Field(
         (), description="Latency objectives. With none, the built-in pair applies."
@@ -179,10 +199,18 @@ class Policy(Section):
     in_flight: Annotated[Literal["auto"] | Count, BeforeValidator(_auto_or_count)] = Field(
         "auto", description="The most windows that each replica is sent at once. `auto` learns it."
     )
+    learning: Boolean = Field(
+        _DEFAULT.learning, description="`false` freezes κ, the latency models and the in-flight limits."
+    )
     max_wait: PositiveDuration = Field(
         _DEFAULT.max_wait_s, description="A request whose next window has waited this long ends with a 503."
     )
     queue: QueuePolicy = Field(QueuePolicy(), description="The bound on waiting requests.")
+    classes: Words[Name] = Field(
+        _DEFAULT.classes,
+        description="Request classes, most important first. One that is not listed ranks with `default`.",
+    )
+    retries: RetriesPolicy = Field(RetriesPolicy(), description="When a failed window is sent again.")
     backend: BackendPolicy = Field(BackendPolicy(), description="What to assume of the model.")
     gate: GatePolicy = Field(GatePolicy(), description="When `adaptive` reconsiders its choice.")
     starting_kappa: Annotated[dict[Language, PositiveNumber], WrapValidator(distinct_keys(_language))] = (
@@ -205,7 +233,14 @@ class Policy(Section):
             in_flight=None if self.in_flight == "auto" else self.in_flight,
             max_wait_s=self.max_wait,
             max_requests=self.queue.max_requests,
+            max_audio_s=self.queue.max_audio,
             when_full=self.queue.when_full,
+            classes=self.classes,
+            window_timeout_s=self.backend.timeout,
+            attempts=self.retries.attempts,
+            retry_budget=self.retries.budget,
+            observing=self.mode == "observe",
+            learning=self.learning,
             gate_sensitivity=self.gate.sensitivity,
             starting_kappa=dict(self.starting_kappa),
             tenant_weights=self.access.weights(),

@@ -63,6 +63,9 @@ class FakeBackend:
         finally:
             self.in_flight -= 1
 
+    async def served(self):
+        return None
+
     async def close(self):
         self.closed = True
 
