@@ -1,50 +1,50 @@
-"""What every HTTP request gets: an id, a Server-Timing header, OpenAI's error body and one log line."""
+"""What every HTTP request gets: an id, a Server-Timing header, OpenAI's error body and a ledger entry."""
 
 import asyncio
 import logging
-import random
-import re
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from controller.api.errors import Problem, describe
 from controller.core.outcome import Outcome
+from controller.core.traits import Task, Traits
+from controller.service.entry import Door, Entry, request_id
+from controller.service.ledger import Ledger
 from controller.service.services import Services
+from controller.service.stages import Stage
 from controller.service.transcription import Transcription
 
 log = logging.getLogger(__name__)
 
-_SANE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_HUNG_UP = 499  # nginx's number for it
+_AUDIO_ROUTES = {
+    "POST /v1/audio/transcriptions": Traits(Task.TRANSCRIBE),
+    "POST /v1/audio/translations": Traits(Task.TRANSLATE),
+}
+_LIVE_ROUTE = "GET /v1/realtime"
 
 
 @dataclass(slots=True)
 class Exchange:
-    id: str
-    started: float = field(default_factory=time.perf_counter)
+    entry: Entry
+    problem: Problem | None = None
     uploaded: float | None = None
     transcription: Transcription | None = None
-    problem: Problem | None = None
 
-    def stages_ms(self) -> dict[str, float]:
-        """`total` runs from the end of the upload. A long file's decoding overlaps its other stages."""
-        stages_s = {}
-        if self.uploaded is not None:
-            stages_s["upload"] = self.uploaded - self.started
-        if self.transcription:
-            stages_s["decode"] = self.transcription.decode_s
-            stages_s["queue"] = self.transcription.ticket.queue_s
-            stages_s["inference"] = self.transcription.ticket.inference_s
-        stages_s["total"] = time.perf_counter() - (self.uploaded or self.started)
-        return {stage: 1000 * seconds for stage, seconds in stages_s.items()}
+    @property
+    def id(self) -> str:
+        return self.entry.id
 
     def fail(self, error: Exception, request: web.Request) -> Problem:
-        self.problem = describe(error, request)
-        if self.problem.code == "internal_error":
-            log.error("id=%s went wrong", self.id, exc_info=error)
-        return self.problem
+        problem = self.problem = describe(error, request)
+        entry = self.entry
+        entry.outcome, entry.code, entry.param = problem.outcome, problem.code, problem.param
+        entry.cause = problem.message if problem.status >= 500 else None
+        if problem.code == "internal_error":
+            log.error("request %s went wrong", self.id, exc_info=error)
+        return problem
 
 
 _KEY = web.RequestKey("exchange", Exchange)
@@ -53,61 +53,77 @@ _KEY = web.RequestKey("exchange", Exchange)
 def exchange_of(request: web.Request) -> Exchange:
     exchange = request.get(_KEY)
     if exchange is None:
-        offered = request.headers.get("x-request-id", "")
-        request_id = offered if _SANE_ID.fullmatch(offered) else f"req_{random.getrandbits(96):024x}"
-        exchange = request[_KEY] = Exchange(request_id)
+        route = f"{request.method} {request.path[:200]}"  # without the query, which may hold a key
+        entry = Entry(
+            Door.WEBSOCKET if route == _LIVE_ROUTE else Door.HTTP,
+            route,
+            request_id(request.headers.get("x-request-id", "")),
+            traits=_AUDIO_ROUTES.get(route) or Traits(),
+        )
+        if route not in _AUDIO_ROUTES:
+            entry.stages.enter(Stage.POSTPROCESSING, entry.stages.started_s)  # there is only a reply to make
+        exchange = request[_KEY] = Exchange(entry)
     return exchange
 
 
 def install(app: web.Application, services: Services) -> None:
-    app.middlewares.append(account)
-    app.on_response_prepare.append(add_headers)
+    """Install it before any other middleware, so that it sees their refusals."""
 
-
-async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    exchange = exchange_of(request)
-    response.headers["x-request-id"] = exchange.id
-    response.headers["Server-Timing"] = ", ".join(
-        f"{stage};dur={ms:.2f}" for stage, ms in exchange.stages_ms().items()
-    )
-
-
-@web.middleware
-async def account(request: web.Request, handler: Handler) -> web.StreamResponse:
-    exchange = exchange_of(request)
-    status, outcome = 499, Outcome.CANCELLED
-    try:
+    @web.middleware
+    async def account(request: web.Request, handler: Handler) -> web.StreamResponse:
+        exchange = exchange_of(request)
+        exchange.entry.status = _HUNG_UP
         try:
-            response = await handler(request)
-        except web.HTTPRedirection as redirection:
-            status, outcome = redirection.status, Outcome.COMPLETED
-            raise
+            return await _answer(request, handler, exchange)
         except ConnectionError:
             raise asyncio.CancelledError from None
-        except Exception as error:
-            response = exchange.fail(error, request).response()
-        status, outcome = response.status, exchange.problem.outcome if exchange.problem else Outcome.COMPLETED
-        return response
-    finally:
-        _log(request, exchange, status, outcome)
+        finally:
+            _record(exchange, services.ledger)
+
+    app.middlewares.append(account)
+    app.on_response_prepare.append(_add_headers)
 
 
-def _log(request: web.Request, exchange: Exchange, status: int, outcome: Outcome) -> None:
-    is_poll = request.method in ("GET", "HEAD") and outcome is Outcome.COMPLETED
-    level = logging.DEBUG if is_poll else logging.INFO
-    if not log.isEnabledFor(level):
-        return
-    # The path stays percent-encoded and the query is left out, so a client cannot forge a line or leak a key.
-    path = request.rel_url.raw_path[:200]
-    fields = [f"{request.method} {path} {status} id={exchange.id} outcome={outcome}"]
-    if done := exchange.transcription:
-        fields.append(
-            f"audio_s={done.duration_s:.2f} language={done.language or '-'} calls={done.backend_calls}"
-        )
-    fields += [f"{stage}_ms={ms:.1f}" for stage, ms in exchange.stages_ms().items()]
-    if problem := exchange.problem:
-        # A message about a client's mistake may quote what it sent.
-        fields.append(f"code={problem.code}" + (f" param={problem.param}" if problem.param else ""))
-        if problem.status >= 500:
-            fields.append(f"cause={problem.message!r}")
-    log.log(level, " ".join(fields))
+async def _answer(request: web.Request, handler: Handler, exchange: Exchange) -> web.StreamResponse:
+    entry = exchange.entry
+    try:
+        response = await handler(request)
+    except web.HTTPRedirection as redirection:
+        entry.status, entry.outcome = redirection.status, Outcome.COMPLETED
+        raise
+    except ConnectionError:
+        raise
+    except Exception as error:
+        response = exchange.fail(error, request).response()
+    # aiohttp would send it after the middlewares have returned, where that could not be timed.
+    entry.stages.enter(Stage.SENDING)
+    if not response.prepared:
+        await response.prepare(request)
+        await response.write_eof()
+    entry.status = response.status
+    if exchange.problem is None:
+        entry.outcome = Outcome.COMPLETED
+    return response
+
+
+def _record(exchange: Exchange, ledger: Ledger) -> None:
+    entry = exchange.entry
+    # An open socket records each of its utterances itself.
+    if entry.route in _AUDIO_ROUTES or (entry.door is Door.WEBSOCKET and exchange.problem):
+        ledger.record(entry)
+    else:
+        is_poll = entry.door is Door.HTTP and exchange.problem is None
+        ledger.mention(entry, logging.DEBUG if is_poll else logging.INFO)
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    entry = exchange_of(request).entry
+    stages = entry.stages
+    stages.book()
+    timings = [
+        f"{stage};dur={1000 * seconds:.3f}"
+        for stage, seconds in stages.seconds.items()
+        if stage is not Stage.ENDPOINTING
+    ]
+    response.headers["x-request-id"] = entry.id
+    response.headers["Server-Timing"] = ", ".join([*timings, f"total;dur={1000 * stages.total_s:.3f}"])

@@ -1,7 +1,6 @@
 """A recording's way from upload to transcript: admit, read windows, check each, and join them in order."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
@@ -17,10 +16,12 @@ from controller.core.traits import Task, Traits
 from controller.policy.audio import AudioPolicy
 from controller.service.checker import WindowChecker, window_samples
 from controller.service.dispatcher import Dispatcher
+from controller.service.entry import Door, Entry
 from controller.service.invalid import InvalidRequestError
 from controller.service.live_policy import LivePolicy
 from controller.service.options import Options, fit
 from controller.service.segments import TimedSegment, to_segments
+from controller.service.stages import Stage, StageClock
 from controller.service.ticket import Ticket
 
 # Windows sent and not yet handed on. This bounds a request's memory, however slowly its client reads.
@@ -64,9 +65,21 @@ class Transcriber:
 
     @asynccontextmanager
     async def admit(
-        self, recording: Recording, options: Options, rules: CutRules | None = None
+        self,
+        recording: Recording,
+        options: Options,
+        rules: CutRules | None = None,
+        *,
+        entry: Entry | None = None,
     ) -> AsyncIterator["Transcription"]:
-        """Take over the recording. The request lasts as long as the block, and fails with RequestError."""
+        """Take over the recording. The request lasts as long as the block, and fails with RequestError.
+
+        `entry` is the door's, with its capture ended. All but the ending is filled in here.
+        """
+        if entry is None:
+            entry = Entry(Door.HTTP, "")
+            entry.uploaded()
+        entry.traits = options.traits
         try:
             options = fit(options, self.dispatcher.capabilities, self.default_language)
             reader = WindowReader(
@@ -81,28 +94,40 @@ class Transcriber:
             if isinstance(error, BadAudioError):
                 raise _refusal(error) from None
             raise
+        entry.traits, entry.audio_s = options.traits, reader.duration_s
+        entry.stages.enter(Stage.QUEUEING)  # a full queue may make it wait for a place
         with closing(reader):
             async with self.dispatcher.admit(
                 options.traits, reader.duration_s, deadline_s=options.deadline_s
             ) as ticket:
-                transcription = Transcription(self, reader, ticket, options)
-                async with aclosing(transcription.passages):
-                    yield transcription
+                entry.follow(ticket)
+                entry.stages.enter(Stage.PREPROCESSING)
+                transcription = Transcription(self, reader, ticket, options, entry.stages)
+                try:
+                    async with aclosing(transcription.passages):
+                        yield transcription
+                finally:
+                    entry.calls = transcription.backend_calls
 
 
 class Transcription:
     """One admitted request. `passages` yields its segments in the order of time, as they become final."""
 
     def __init__(
-        self, transcriber: Transcriber, reader: WindowReader, ticket: Ticket, options: Options
+        self,
+        transcriber: Transcriber,
+        reader: WindowReader,
+        ticket: Ticket,
+        options: Options,
+        stages: StageClock,
     ) -> None:
         self.ticket = ticket
-        self.decode_s = 0.0  # wall seconds, the wait for a thread included
         self.output_tokens = 0
         self.passages = self._merged() if options.split_channels else self._in_order()
         self._dispatcher = transcriber.dispatcher
         self._policy = transcriber.policy
         self._reader = reader
+        self._stages = stages
         self._task = options.traits.task
         self._is_timed = options.is_timed
         self._max_tokens = self._dispatcher.capabilities.max_tokens
@@ -149,7 +174,7 @@ class Transcription:
         elif len(windows) <= 1:  # a clip needs no tasks
             for window in windows:
                 self.ticket.seek(self.duration_s - to_seconds(len(window.samples)))  # both ends are skipped
-                yield await self._passage(window, self._checker.submit(window))
+                yield await self._passage(window, self._submit(window))
             return
         self._checker.want_language = True  # the first window decides for the rest
         sent: asyncio.Queue[asyncio.Task[_Passage] | None] = asyncio.Queue()
@@ -185,7 +210,7 @@ class Transcription:
             await room.acquire()
             window = windows.pop(0)
             self.ticket.seek(to_seconds(window.start))
-            task = asyncio.create_task(self._passage(window, self._checker.submit(window)))
+            task = asyncio.create_task(self._passage(window, self._submit(window)))
             sent.put_nowait(task)
             if self.language is None:
                 await asyncio.wait([task])
@@ -193,16 +218,21 @@ class Transcription:
     async def _read(self) -> list[Window]:
         kappa = self._dispatcher.kappa(Traits(self._task, self.language))
         longest = min(window_samples(self._max_tokens, kappa), to_samples(self._policy.window))
-        started, believed_s = time.perf_counter(), self._reader.duration_s
+        believed_s = self._reader.duration_s
         try:
-            windows = await self._reader.read(longest)
+            with self._stages.during(Stage.PREPROCESSING):
+                windows = await self._reader.read(longest)
         except BadAudioError as error:
             raise _refusal(error) from None
-        finally:
-            self.decode_s += time.perf_counter() - started
         if self._reader.duration_s != believed_s:
             self.ticket.revise(audio_s=self._reader.duration_s)
         return windows
+
+    def _submit(self, window: Window) -> asyncio.Future[WindowReply]:
+        self._stages.enter(Stage.PREPROCESSING)
+        submitted = self._checker.submit(window)
+        self._stages.enter(Stage.POSTPROCESSING)  # whatever the wait for its reply leaves over
+        return submitted
 
     async def _passage(self, window: Window, submitted: asyncio.Future[WindowReply]) -> _Passage:
         segments = []

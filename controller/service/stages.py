@@ -1,0 +1,106 @@
+"""Divides a request's time among stages, so that each moment belongs to exactly one.
+
+Stages overlap: a long file is decoded, and its text sent, while its windows wait and run. The rule is:
+
+1. While a window is in flight, it is inference. While windows wait and none is in flight, it is queueing.
+2. Otherwise it is the latest stage of those under way (`during`).
+3. Otherwise it is the stage that the request last entered (`enter`).
+
+Time is booked between consecutive readings of one clock, so the stages sum to the total and none is a
+remainder.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Protocol
+
+
+class Stage(StrEnum):
+    CAPTURE = "capture"  # the upload, or the speaking of an utterance
+    ENDPOINTING = "endpointing"  # live only: from the end of speech until that is noticed
+    PREPROCESSING_QUEUE = "preprocessing_queue"  # waiting for a decode thread
+    PREPROCESSING = "preprocessing"
+    QUEUEING = "queueing"
+    INFERENCE = "inference"
+    POSTPROCESSING = "postprocessing"
+    SENDING = "sending"
+
+
+_PLACES = {stage: place for place, stage in enumerate(Stage)}
+_NO_TIME = dict.fromkeys(Stage, 0.0)
+
+
+class Windows(Protocol):
+    """Running totals of the two stages that only the queue can tell apart. A ticket has them."""
+
+    @property
+    def queue_s(self) -> float: ...
+
+    @property
+    def inference_s(self) -> float: ...
+
+
+class StageClock:
+    """It starts in capture. `seconds` and `booked_s` are as of the last call."""
+
+    def __init__(self, started_s: float | None = None, *, now: Callable[[], float] = time.monotonic) -> None:
+        self.started_s = self.booked_s = now() if started_s is None else started_s
+        self.seconds = _NO_TIME.copy()
+        self._now = now
+        self._entered = Stage.CAPTURE
+        self._under_way: list[Stage] = []
+        self._windows: Windows | None = None
+        self._queue_s = self._inference_s = 0.0
+
+    @property
+    def total_s(self) -> float:
+        return self.booked_s - self.started_s
+
+    @property
+    def captured_s(self) -> float:
+        """When capture ended. Objectives count latency from here."""
+        return self.started_s + self.seconds[Stage.CAPTURE]
+
+    def enter(self, stage: Stage, at_s: float | None = None) -> None:
+        """Move on to a stage. Before windows are followed, `at_s` may date that in the past."""
+        self.book(at_s)
+        self._entered = stage
+
+    @contextmanager
+    def during(self, stage: Stage) -> Iterator[None]:
+        """For work that may overlap the request's other work."""
+        self.book()
+        self._under_way.append(stage)
+        try:
+            yield
+        finally:
+            self.book()
+            self._under_way.remove(stage)
+
+    def follow(self, windows: Windows) -> None:
+        self.book()
+        self._windows, self._queue_s, self._inference_s = windows, windows.queue_s, windows.inference_s
+
+    def move(self, seconds: float, source: Stage, target: Stage) -> None:
+        """Correct the books with what is learned only afterwards, such as when a thread began."""
+        self.seconds[source] -= seconds
+        self.seconds[target] += seconds
+
+    def book(self, at_s: float | None = None) -> None:
+        """Bring the stages up to now."""
+        at_s = max(self._now() if at_s is None else at_s, self.booked_s)
+        left_s, self.booked_s = at_s - self.booked_s, at_s
+        if windows := self._windows:
+            # The ticket reads the clock a moment later, so it can be a microsecond ahead. That is held over.
+            inference_s = max(0.0, min(windows.inference_s - self._inference_s, left_s))
+            left_s -= inference_s
+            queue_s = max(0.0, min(windows.queue_s - self._queue_s, left_s))
+            left_s -= queue_s
+            self._inference_s += inference_s
+            self._queue_s += queue_s
+            self.seconds[Stage.INFERENCE] += inference_s
+            self.seconds[Stage.QUEUEING] += queue_s
+        stage = max(self._under_way, key=_PLACES.__getitem__) if self._under_way else self._entered
+        self.seconds[stage] += left_s
