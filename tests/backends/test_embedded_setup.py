@@ -12,8 +12,8 @@ import huggingface_hub
 import pytest
 
 from controller.backends.embedded import EmbeddedTritonError, Tuning, embedded_whisper, interpreter
+from controller.backends.embedded.cores import usable_cores
 from controller.backends.embedded.environment import Environment, prepare_environment
-from controller.backends.embedded.models import usable_cores
 from controller.backends.embedded.steps import build_once
 from controller.backends.embedded.weights import prepare_weights
 
@@ -196,4 +196,32 @@ def test_cores_are_physical_and_within_the_quota(tmp_path, monkeypatch, quota, c
         (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
     (tmp_path / "fs/cgroup").mkdir(parents=True)
     (tmp_path / "fs/cgroup/cpu.max").write_text(quota)
-    assert usable_cores(tmp_path) == cores
+    assert usable_cores(tmp_path, tmp_path / "none") == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/system.slice/a.service", {"system.slice/a.service/cpu.max": "300000 100000"}),
+        ("0::/outer/inner", {"outer/cpu.max": "350000 100000", "outer/inner/cpu.max": "max 100000"}),
+        ("3:cpu,cpuacct:/docker/abc", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}),
+        (
+            "1:cpu:/job\n0::/",
+            {
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100000",
+                "cpu/job/cpu.cfs_quota_us": "150000",
+                "cpu/job/cpu.cfs_period_us": "50000",
+            },
+        ),
+    ],
+)
+def test_a_quota_counts_under_either_cgroup_version_and_at_any_level(
+    tmp_path, monkeypatch, membership, files
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)))
+    (tmp_path / "cgroup").write_text(membership)
+    for name, text in files.items():
+        (tmp_path / "fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "fs/cgroup" / name).write_text(text)
+    assert usable_cores(tmp_path, tmp_path / "cgroup") == 3

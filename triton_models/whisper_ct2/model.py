@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import triton_python_backend_utils as triton
+
 from triton_models.shared.serving import WhisperModel
 from triton_models.whisper_ct2.engine import BatchingEngine
 from triton_models.whisper_ct2.recogniser import Recogniser
@@ -20,4 +22,5 @@ class TritonPythonModel(WhisperModel):
             threads=int(parameters["threads"]),
         )
         recogniser.warm_up()
+        triton.Logger.log_info(f"Runtime: {recogniser.runtime}")
         return BatchingEngine(recogniser, instances=instances, batch=int(parameters["batch"]))

@@ -49,6 +49,13 @@ class Recogniser:
             searches_beams=True,
         )
 
+    @property
+    def runtime(self) -> str:
+        """With the compute type in use, which for `auto` or `int8` depends on the device."""
+        return (
+            f"CTranslate2 {ctranslate2.__version__}, {self._whisper.compute_type} on {self._whisper.device}"
+        )
+
     def warm_up(self) -> None:
         """Pay for lazy initialisation, and meet any missing library, before the first client does."""
         windows = [Window(np.zeros(SAMPLE_RATE_HZ, dtype=np.float32), max_tokens=2, want_words=True)]

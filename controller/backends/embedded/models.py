@@ -1,14 +1,14 @@
 """The two models that the embedded Triton hosts."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from controller.backends.embedded.cores import usable_cores
 from controller.backends.embedded.environment import Environment, prepare_environment
-from controller.backends.embedded.repository import shipped_model
+from controller.backends.embedded.repository import HostedModel, shipped_model
 from controller.backends.embedded.server import EmbeddedTriton, run_triton
 from controller.backends.embedded.steps import EmbeddedTritonError, announce
 from controller.backends.embedded.weights import check_name, prepare_weights, run_tool
@@ -58,13 +58,7 @@ def embedded_whisper(
     """Host real Whisper, from a Hugging Face name or a folder. Blocks until it is ready."""
     check_name(weights)
     environment = prepare_environment()
-    folder = prepare_weights(weights, environment)
-    tuning = tuning or Tuning()
-    settings = asdict(tuning.fitted(_choose_device(environment, folder, tuning), usable_cores()))
-    announce(f"Starting Triton with {weights} ({', '.join(f'{key} {settings[key]}' for key in settings)})")
-    # Any client may ask for this name, so a folder's path stays out of it.
-    name = Path(weights).resolve().name if Path(weights).expanduser().is_dir() else weights
-    model = shipped_model("whisper_ct2", {"folder": folder, "weights": name, **settings})
+    model = whisper_model(weights, environment, tuning or Tuning())
     with run_triton(environment, [model], port=port) as triton:
         yield triton
 
@@ -74,24 +68,26 @@ def embedded_timed(
     engine: EngineModel, *, port: int | None = None, seed: int = 0, kappa: Mapping[str, float] | None = None
 ) -> Iterator[EmbeddedTriton]:
     """Host a modelled engine that sleeps instead of computing. `kappa` overrides its languages' own."""
-    parameters = {"engine": json.dumps(asdict(engine)), "seed": seed, "kappa": json.dumps(dict(kappa or {}))}
-    with run_triton(prepare_environment(), [shipped_model("whisper_timed", parameters)], port=port) as triton:
+    with run_triton(
+        prepare_environment(), [timed_model(engine, seed=seed, kappa=kappa)], port=port
+    ) as triton:
         yield triton
 
 
-def usable_cores(system: Path = Path("/sys")) -> int:
-    """Physical cores that this process may run on, within its container's CPU quota."""
-    cpus = os.sched_getaffinity(0)
-    try:
-        topology = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({(system / topology.format(cpu)).read_text() for cpu in cpus})
-    except OSError:
-        cores = len(cpus)
-    try:
-        quota_us, period_us = map(int, (system / "fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # no such file, or a quota of "max"
-        return cores
-    return max(1, min(cores, quota_us // period_us))
+def whisper_model(weights: str, environment: Environment, tuning: Tuning) -> HostedModel:
+    folder = prepare_weights(weights, environment)
+    settings = asdict(tuning.fitted(_choose_device(environment, folder, tuning), usable_cores()))
+    announce(f"Starting Triton with {weights} ({', '.join(f'{key} {settings[key]}' for key in settings)})")
+    # Any client may ask for this name, so a folder's path stays out of it.
+    name = Path(weights).resolve().name if Path(weights).expanduser().is_dir() else weights
+    return shipped_model("whisper_ct2", {"folder": folder, "weights": name, **settings})
+
+
+def timed_model(
+    engine: EngineModel, *, seed: int = 0, kappa: Mapping[str, float] | None = None
+) -> HostedModel:
+    parameters = {"engine": json.dumps(asdict(engine)), "seed": seed, "kappa": json.dumps(dict(kappa or {}))}
+    return shipped_model("whisper_timed", parameters)
 
 
 def _choose_device(environment: Environment, folder: Path, tuning: Tuning) -> str:

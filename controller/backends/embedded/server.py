@@ -54,13 +54,20 @@ class EmbeddedTriton:
         last_line = log.strip().rpartition("\n")[2]
         return next(causes, last_line if self._process.returncode > 0 else "it was killed")
 
+    def runtime(self) -> str | None:
+        """What computes the model, if it said so as it loaded."""
+        said = re.search(r'Runtime: ([^"\n]+)', self._log_from(0))
+        return said[1] if said else None
+
     def wait(self) -> str:
         """Block until the server stops, and return why."""
         self._process.wait()
         return self.failure() or ""
 
     def log_tail(self) -> str:
-        start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES)
+        return self._log_from(max(0, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES))
+
+    def _log_from(self, start: int) -> str:
         return os.pread(self._log.fileno(), _LOG_TAIL_BYTES, start).decode(errors="replace")
 
 
