@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from controller.api import exchange
+from controller.api import exchange, guard
 from controller.api.audio_routes import AudioRoutes
 from controller.api.realtime import RealtimeDoor
 from controller.service.services import Services
@@ -11,6 +11,7 @@ from controller.service.services import Services
 def create_app(services: Services) -> web.Application:
     app = web.Application()
     exchange.install(app, services)
+    guard.install(app, services)
     app.add_routes(AudioRoutes(services).table())
     app.add_routes(RealtimeDoor(services).table())
     return app

@@ -9,6 +9,7 @@ from aiohttp import web
 from controller.api.exchange import exchange_of
 from controller.api.form import AudioForm, parse_form
 from controller.api.formats import Transcript, render
+from controller.api.guard import admitted_caller
 from controller.api.stream import EventStream
 from controller.api.upload import read_upload
 from controller.audio.recording import Recording
@@ -53,6 +54,8 @@ class AudioRoutes:
         try:
             form = parse_form(fields, task, self.transcriber.rules)
             self._check_model(form.model)
+            traits = admitted_caller(request).traits(form.options.traits)
+            form = replace(form, options=replace(form.options, traits=traits))
         except BaseException:
             recording.close()
             raise

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from controller.api.guard import right_for
 from controller.core.outcome import Outcome
+from controller.policy.access import Right
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
+from controller.service.quotas import QUOTA_EXCEEDED
 
 _STATUSES = {
     Outcome.INVALID: (400, "invalid_value"),
@@ -41,13 +44,12 @@ class Problem:
 
 def describe(error: Exception, request: web.Request) -> Problem:
     if isinstance(error, InvalidRequestError):
-        return Problem(error.outcome, error.status, error.code, str(error), error.param)
+        challenge = _challenge(request) if error.status == 401 else {}
+        return Problem(error.outcome, error.status, error.code, str(error), error.param, challenge)
     if isinstance(error, RequestError):
         status, code = _STATUSES[error.outcome]
-        headers = {}
-        if error.retry_after_s is not None or status == 429:
-            headers["Retry-After"] = str(math.ceil(min(max(error.retry_after_s or 1, 1), _MAX_RETRY_AFTER_S)))
-        return Problem(error.outcome, status, code, str(error), headers=headers)
+        headers = _retry_after(error) if error.retry_after_s is not None or status == 429 else {}
+        return Problem(error.outcome, status, error.code or code, str(error), headers=headers)
     if isinstance(error, web.HTTPMethodNotAllowed):
         allowed = ", ".join(sorted(error.allowed_methods))
         message = f"{request.path} takes {allowed}, not {request.method}."
@@ -62,3 +64,17 @@ def describe(error: Exception, request: web.Request) -> Problem:
         )
     message = "The server went wrong. Its log has the cause, under this reply's x-request-id."
     return Problem(Outcome.FAILED, 500, "internal_error", message)
+
+
+def _challenge(request: web.Request) -> dict[str, str]:
+    """Basic makes a browser ask for the key."""
+    is_for_people = right_for(request) is Right.MONITOR
+    return {"WWW-Authenticate": 'Basic realm="shortcue", charset="UTF-8"' if is_for_people else "Bearer"}
+
+
+def _retry_after(error: RequestError) -> dict[str, str]:
+    """A backlog's length is a guess, and worth another try. A quota's is known."""
+    wait_s = max(error.retry_after_s or 1, 1)
+    if error.code != QUOTA_EXCEEDED:
+        wait_s = min(wait_s, _MAX_RETRY_AFTER_S)
+    return {"Retry-After": str(math.ceil(wait_s))}

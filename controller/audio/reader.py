@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -46,6 +47,8 @@ class WindowReader:
         split_channels: bool = False,
     ) -> None:
         self.finished = False
+        self.waited_s = 0.0  # for its turn at decoding
+        self.worked_s = 0.0
         self._recording = recording
         self._pools = pools
         self._rules = rules
@@ -65,11 +68,22 @@ class WindowReader:
         """Do one step of bounded work, which may give no window. A clip takes only one step."""
         self._max_samples = max_samples
         if self._decoder.is_raw and self._recording.in_memory and self.duration_s <= to_seconds(max_samples):
-            return next(self._steps)  # scaling the samples costs less than a hop to a thread and back
+            return self._work()  # scaling the samples costs less than a hop to a thread and back
         may_be_short = self._step is None and self._recording.size_bytes <= _LARGEST_CLIP_BYTES
         pool = self._pools.short if may_be_short else self._pools.long
-        self._step = pool.submit(next, self._steps)
-        return await asyncio.wrap_future(self._step)
+        idle_s = time.perf_counter() - self.worked_s
+        self._step = pool.submit(self._work)
+        try:
+            return await asyncio.wrap_future(self._step)
+        finally:
+            self.waited_s += time.perf_counter() - self.worked_s - idle_s
+
+    def _work(self) -> list[Window]:
+        started_s = time.perf_counter()
+        try:
+            return next(self._steps)
+        finally:
+            self.worked_s += time.perf_counter() - started_s
 
     def close(self) -> None:
         """A thread cannot be interrupted, so a step that is running closes the reader as it ends."""

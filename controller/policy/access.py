@@ -1,8 +1,96 @@
 """The policy's `access:` section: who may call, and as which tenant."""
 
-from controller.policy.values import Section
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+
+from controller.policy.keys import Key
+from controller.policy.problems import PolicyError, Problem
+from controller.policy.repeats import distinct_names
+from controller.policy.values import Count, Name, PositiveDuration, PositiveNumber, Section, Words, one_of
+
+DEFAULT_TENANT = "default"
+
+
+class Right(StrEnum):
+    TRANSCRIBE = "transcribe"
+    MONITOR = "monitor"  # read the status routes, which show every tenant
+    DELEGATE = "delegate"  # name another tenant in the trusted header
+    ADMINISTER = "administer"  # make the gRPC calls that change Triton
+
+
+def _header(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError("must be a header's name, such as X-Tenant")
+    return name
+
+
+def _one_or_more(keys: object) -> object:
+    return [keys] if isinstance(keys, dict) else keys
+
+
+class TenantPolicy(Section):
+    name: Name = Field(
+        "tenant-N", description="Its name in objectives, logs and metrics. N is its place in the list."
+    )
+    keys: Annotated[Words[Key], BeforeValidator(_one_or_more)] = Field(
+        (), description="Each is `env:NAME`, `file:/PATH`, `sha256:HEX` or the key itself."
+    )
+    may: Words[Annotated[Right, one_of(Right)]] | None = Field(
+        None, description="What its keys open. Unset: `transcribe`, and for a sole tenant `monitor` too."
+    )
+    weight: PositiveNumber = Field(1.0, le=1e6, description="Its share, when tenants compete.")
+    default_class: Name = Field("default", description="The class of its requests that ask for none.")
+    classes: Words[Name] | None = Field(
+        None, description="The other classes that it may ask for. Unset: those less important."
+    )
+    max_requests: Count | None = Field(None, description="The most requests that it may have open.")
+    audio_per_minute: PositiveDuration | None = Field(
+        None, description="The audio that it may send in a minute, on average."
+    )
 
 
 class AccessPolicy(Section):
+    tenant_header: Annotated[str, AfterValidator(_header)] | None = Field(
+        None, description="A header in which a trusted proxy names the tenant."
+    )
+    tenants: Annotated[tuple[TenantPolicy, ...], WrapValidator(distinct_names("tenant"))] = Field(
+        (), description="Once any tenant has a key, every caller needs one."
+    )
+
+    @property
+    def needs_keys(self) -> bool:
+        return any(tenant.keys for tenant in self.tenants)
+
+    def rights(self, tenant: TenantPolicy) -> frozenset[Right]:
+        if not self.needs_keys:
+            return frozenset(Right)
+        if tenant.may is not None:
+            return frozenset(tenant.may)
+        return frozenset([Right.TRANSCRIBE] if len(self.tenants) > 1 else [Right.TRANSCRIBE, Right.MONITOR])
+
     def weights(self) -> dict[str, float]:
-        return {}
+        """Of the tenants that may send work."""
+        return {each.name: each.weight for each in self.tenants if Right.TRANSCRIBE in self.rights(each)}
+
+    def key_files(self) -> list[Path]:
+        return [key.file for tenant in self.tenants for key in tenant.keys if key.file]
+
+    def read_keys(self, file: str = "the policy") -> dict[bytes, TenantPolicy]:
+        """Each key's SHA-256, and its tenant. Raises PolicyError, which names `file`."""
+        owners: dict[bytes, TenantPolicy] = {}
+        problems = []
+        for index, tenant in enumerate(self.tenants):
+            for place, source in enumerate(tenant.keys):
+                try:
+                    for digest in source.digests():
+                        if (owner := owners.setdefault(digest, tenant)) is not tenant:
+                            raise ValueError(f"the tenant {owner.name!r} has the same key")
+                except ValueError as error:
+                    problems.append(Problem(str(error), path=("access", "tenants", index, "keys", place)))
+        if problems:
+            raise PolicyError(file, problems)
+        return owners
