@@ -1,0 +1,41 @@
+"""What the subcommands that call a running daemon share."""
+
+import os
+from urllib.parse import urlsplit
+
+import typer
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+KEY_VARIABLE = "SHORTCUE_API_KEY"  # not a flag, which `ps` and the shell's history would show
+
+
+def base_url(url: str) -> str:
+    """Accept `host:port`, and the `/v1` that OpenAI clients are configured with."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise typer.BadParameter(f"{url!r} is not of the form http://HOST:PORT", param_hint="--url")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def key_headers() -> dict[str, str]:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not key.isprintable():
+        raise typer.BadParameter("a key is one line of text", param_hint=KEY_VARIABLE)
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def unreachable(url: str, error: Exception) -> str:
+    address = urlsplit(url).netloc.rpartition("@")[2]
+    advice = "Start it with `shortcue serve`, or give its address with --url."
+    return f"cannot reach shortcue at {address} ({why(error)}). {advice}"
+
+
+def why(error: Exception) -> str:
+    cause = getattr(error, "os_error", error)
+    if isinstance(cause, ConnectionError) and cause.errno:
+        return os.strerror(cause.errno)  # asyncio's own text is only "Connect call failed"
+    return " ".join(str(cause).split()) or type(cause).__name__
