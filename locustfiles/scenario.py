@@ -1,1 +1,68 @@
-"""Plays a scenario against a daemon or a Triton server."""
+"""Plays a scenario against a daemon or a Triton server, and writes one CSV row for each request.
+
+    locust -f locustfiles/scenario.py --host http://127.0.0.1:8080 --scenario paper
+
+A Locust user here is not a caller who waits for answers, but one worker's whole share of an open-loop
+schedule. So `--users` and `--spawn-rate` mean nothing. docs/locust.md is the manual.
+"""
+
+from typing import Any
+
+from gevent.queue import Queue
+from locust import LoadTestShape, User, events, task
+from locust.env import Environment
+
+from controller.experiments.load.conductor import Conductor
+from controller.experiments.load.options import add_scenario_options
+from controller.experiments.load.player import TO_CONDUCTOR, TO_PLAYER, Player
+
+_LINGER_S = 3  # for the web UI to fetch the last figures
+
+
+class Share(User):
+    inbox: Queue = Queue()
+
+    @task
+    def play(self) -> None:
+        Share.inbox = Queue()  # what was said to an earlier run is void
+        Player(self.environment, Share.inbox).play()
+
+
+class WholeScenario(LoadTestShape):
+    """One user on each worker, until the conductor has finished."""
+
+    conductor: Conductor | None = None  # of the latest run
+    running = False
+
+    def tick(self) -> tuple[int, float] | None:
+        assert self.runner is not None
+        if not (self.running and self.conductor):
+            self.conductor, self.running = Conductor(self.runner.environment), True
+        if self.conductor.finished:
+            self.end()
+            return None
+        return self.conductor.players, max(1, self.conductor.players)
+
+    def end(self, **_: Any) -> None:
+        self.running = False
+        if self.conductor:
+            self.conductor.close()
+
+    def hear(self, msg: Any, **_: Any) -> None:
+        if self.conductor:
+            self.conductor.hear(msg.node_id, *msg.data)
+
+
+events.init_command_line_parser.add_listener(add_scenario_options)
+
+
+@events.init.add_listener
+def connect(environment: Environment, **_: Any) -> None:
+    runner, shape, options = environment.runner, environment.shape_class, environment.parsed_options
+    assert runner and isinstance(shape, WholeScenario) and options
+    runner.register_message(TO_PLAYER, lambda msg, **_: Share.inbox.put(msg.data))
+    runner.register_message(TO_CONDUCTOR, shape.hear)
+    environment.events.test_stop.add_listener(shape.end)
+    # A command that names both the load and its target has nothing left to ask in the web form.
+    if options.scenario and options.host and not (options.headless or options.worker or options.autostart):
+        options.autostart, options.autoquit = True, _LINGER_S

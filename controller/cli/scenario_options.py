@@ -1,10 +1,9 @@
-"""The options that describe a load, which `simulate` and `replay` share."""
+"""The options that describe a load, which several commands share."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,18 +43,9 @@ JsonPath = Annotated[
 def chosen_scenario(
     name: str, policy: str | None, rate: float | None, durations: Path | None, arrivals: Path | None
 ) -> Scenario:
-    from controller.experiments.scenario import load_scenario
-    from controller.experiments.traces import read_arrivals, read_durations
-    from controller.policy import load_policy
+    from controller.experiments.scenario import changed_scenario
 
-    scenario = load_scenario(name)
-    if policy:
-        scenario = replace(scenario, settings=load_policy(policy).settings())
-    if durations:
-        scenario = replace(scenario, durations_s=read_durations(durations))
-    if arrivals:
-        scenario = scenario.replaying(read_arrivals(arrivals))
-    return scenario.at_rate(rate) if rate else scenario
+    return changed_scenario(name, policy, rate, durations, arrivals)
 
 
 def check_writable(*paths: Path | None) -> None:

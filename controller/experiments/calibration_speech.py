@@ -44,13 +44,13 @@ class Speech:
                 self.skipped.append(cause)
         if not parts:
             raise CalibrationError(f"There is no audio in {', '.join(map(str, paths))}.")
-        self._loop = np.concatenate(parts)
+        self.loop = np.concatenate(parts)
 
     def clip(self, audio_s: float) -> Samples:
         """No two are the same, since an engine may cache what it has encoded."""
-        start = self._rng.randrange(len(self._loop))
-        head = self._loop[start : start + to_samples(audio_s)]
-        rest = np.resize(self._loop[: to_samples(audio_s)], to_samples(audio_s) - len(head))
+        start = self._rng.randrange(len(self.loop))
+        head = self.loop[start : start + to_samples(audio_s)]
+        rest = np.resize(self.loop[: to_samples(audio_s)], to_samples(audio_s) - len(head))
         return np.concatenate([head, rest]) * np.float32(self._rng.uniform(0.8, 1.0))
 
 

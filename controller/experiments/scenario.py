@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from controller.core.settings import Settings
 from controller.experiments import librispeech
 from controller.experiments.engine_files import load_engine
-from controller.experiments.traces import TracedRequest
+from controller.experiments.traces import TracedRequest, read_arrivals, read_durations
 from controller.policy import Policy, load_policy
 from controller.policy.document import read_document
 from controller.policy.finding import find_file, ready_files
@@ -98,7 +98,8 @@ class Scenario:
     name: str
     engine_name: str
     engine: EngineModel
-    settings: Settings
+    policy: Policy
+    settings: Settings  # the policy's, unless the scenario was stretched
     phases: tuple[Phase, ...]  # with repeats written out
     besides: tuple[Extra, ...]
     durations_s: Sequence[float]  # what clips are drawn from
@@ -139,12 +140,28 @@ def load_scenario(file_or_name: str) -> Scenario:
         name=path.stem,
         engine_name=Path(file.engine).stem,
         engine=load_engine(str(beside) if beside.is_file() else file.engine),
+        policy=file.policy,
         settings=file.policy.settings(),
         phases=tuple(_written_out(file.load)),
         besides=file.besides,
         durations_s=file.durations or librispeech.DURATIONS_S,
         kappa=dict(file.kappa),
     )
+
+
+def changed_scenario(
+    name: str, policy: str | None, rate: float | None, durations: Path | None, arrivals: Path | None
+) -> Scenario:
+    """A scenario with the changes that a command line can ask for."""
+    scenario = load_scenario(name)
+    if policy:
+        other = load_policy(policy)
+        scenario = replace(scenario, policy=other, settings=other.settings())
+    if durations:
+        scenario = replace(scenario, durations_s=read_durations(durations))
+    if arrivals:
+        scenario = scenario.replaying(read_arrivals(arrivals))
+    return scenario.at_rate(rate) if rate else scenario
 
 
 def _written_out(load: Sequence[Phase]) -> Iterator[Phase]:

@@ -33,12 +33,11 @@ def draw_workload(scenario: Scenario, seed: int) -> Workload:
     start_s = 0.0
     for phase in scenario.phases:
         requests, span_s = _traced(phase, scenario) if phase.trace else _poisson(phase, rng)
-        for offset_s, audio_s, language in requests:
-            drawn.append((clips.arrival(start_s + offset_s, phase, audio_s, language), phase.scored))
+        drawn += [(clips.arrival(start_s, phase, request), phase.scored) for request in requests]
         start_s += span_s
     for extra in scenario.besides:
         for at_s in _moments(extra, start_s, rng):
-            drawn.append((clips.arrival(at_s, scenario.phases[0], extra.audio, None), True))
+            drawn.append((clips.arrival(0.0, scenario.phases[0], TracedRequest(at_s, extra.audio)), True))
     if not any(scored for _, scored in drawn):
         raise ScenarioError(f"scenario {scenario.name!r} makes no scored request with seed {seed}")
     drawn.sort(key=lambda pair: pair[0].at_s)
@@ -85,8 +84,10 @@ class _Clips:
             for clips, exponent in _WEIGHT_EXPONENTS.items()
         }
 
-    def arrival(self, at_s: float, phase: Phase, audio_s: float | None, language: str | None) -> Arrival:
+    def arrival(self, start_s: float, phase: Phase, request: TracedRequest) -> Arrival:
+        """What the request leaves open is drawn."""
         scenario, rng = self._scenario, self._rng
+        at_s, audio_s, language = start_s + request.offset_s, request.audio_s, request.language
         if audio_s is None:
             (audio_s,) = rng.choices(scenario.durations_s, cum_weights=self._cumulative_weights[phase.clips])
         if language is None:

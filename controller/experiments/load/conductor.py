@@ -1,0 +1,140 @@
+"""Draws the one schedule, deals it out to the players, starts them together and writes their rows.
+
+It runs on Locust's master, or beside the only player when there are no workers. Each round goes:
+
+    conductor: a share -> player: "ready" -> conductor: go -> player: a "row" for each request, then "done"
+"""
+
+import logging
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import gevent
+from gevent.queue import Empty, Queue
+from locust.env import Environment
+from locust.runners import STATE_MISSING, MasterRunner
+
+from controller.experiments.load.options import Target, rounds_of
+from controller.experiments.load.player import TO_PLAYER
+from controller.experiments.load.rows import Row, RowWriter, summarise_rows
+from controller.experiments.load.schedule import Planned, draw_schedule
+from controller.experiments.scenario import Scenario
+from controller.experiments.summary import percentile
+from controller.experiments.tables import print_table, seconds
+from controller.experiments.workload import ScenarioError
+from controller.policy import PolicyError
+
+log = logging.getLogger("shortcue")
+
+_MISTAKE_EXIT_CODE = 2
+_ROLL_CALL_S = 1.0
+_TOLERABLE_LAG_S = 0.05  # at P99
+_MOST_CAUSES = 5
+
+
+class Conductor:
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
+        self._runner: Any = environment.runner
+        self._options: Any = environment.parsed_options
+        self.players: int = self._runner.worker_count
+        self._news: Queue = Queue()
+        self._nodes: list[str] = []
+        self._writer: RowWriter | None = None
+        self._rounds: list[tuple[str, Scenario, list[Row]]] = []
+        self._conducting = gevent.spawn(self._conduct)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._conducting.dead)
+
+    def hear(self, node: str, news: str, content: Any) -> None:
+        if news != "row":
+            self._news.put((node, news, content))
+        elif self._writer:
+            row = Row(**content)
+            self._rounds[-1][2].append(row)
+            self._writer.write([row])
+
+    def close(self) -> None:
+        """Report on what was played, even if that was not all."""
+        self._conducting.kill()
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+            _report(self._rounds, self._options.rows)
+
+    def _conduct(self) -> None:
+        try:
+            target, rounds = Target.of(self._environment.host, self._options), rounds_of(self._options)
+            schedules = [draw_schedule(scenario, self._options.seed, target.codecs) for _, scenario in rounds]
+            if not self.players:
+                raise ScenarioError("No worker is connected.")
+            self._nodes = self._await_all("joined")
+            self._writer = RowWriter(Path(self._options.rows))
+            for (rate, scenario), schedule in zip(rounds, schedules, strict=True):
+                self._rounds.append((scenario.name + (f" at {rate:g}/s" if rate else ""), scenario, []))
+                self._play(rate, schedule)
+        except (PolicyError, ScenarioError, OSError) as error:
+            log.error("%s", error)
+            self._environment.process_exit_code = _MISTAKE_EXIT_CODE
+
+    def _play(self, rate: float | None, schedule: list[Planned]) -> None:
+        if any(planned.codec != "wav" for planned in schedule):
+            log.info("Encoding the clips that are not cached yet")
+        for place, node in enumerate(self._nodes):
+            self._runner.send_message(TO_PLAYER, [rate, schedule[place :: self.players]], client_id=node)
+        self._await_all("ready")
+        log.info("Sending %d requests over %.0f s", len(schedule), schedule[-1].offset_s)
+        # Each counts from when it hears this, so the workers' clocks need not agree.
+        for node in self._nodes:
+            self._runner.send_message(TO_PLAYER, "go", client_id=node)
+        self._await_all("done")
+
+    def _await_all(self, wanted: str) -> list[str]:
+        heard: list[str] = []
+        while len(heard) < self.players:
+            try:
+                node, news, content = self._news.get(timeout=_ROLL_CALL_S)
+            except Empty:
+                self._call_the_roll()
+                continue
+            if news == "mistake":
+                raise ScenarioError(content)
+            if news == wanted:
+                heard.append(node)
+        return heard
+
+    def _call_the_roll(self) -> None:
+        if isinstance(self._runner, MasterRunner):
+            present = {node.id for node in self._runner.clients.all if node.state != STATE_MISSING}
+            if len(present) < self.players or not present >= set(self._nodes):
+                raise ScenarioError("A worker was lost with its share of the load, so the run is void.")
+
+
+def _report(rounds: list[tuple[str, Scenario, list[Row]]], path: str) -> None:
+    lines = []
+    for name, scenario, rows in rounds:
+        ended = [row for row in rows if row.outcome != "stopped"]
+        if any(row.scored for row in ended):
+            summary = summarise_rows(ended, scenario.settings.objectives)
+            times_s = (summary.p50_s, summary.p90_s, summary.p95_s, summary.p99_s, summary.first_token_p50_s)
+            counts = (f"{summary.throughput_per_s:.2f}", f"{summary.miss_rate:.1%}", f"{summary.refused:.0f}")
+            lines.append((name, f"{summary.requests:.0f}", *map(seconds, times_s), *counts))
+    times = ("P50 s", "P90 s", "P95 s", "P99 s", "first text s")
+    if lines:
+        print_table(
+            "Scored requests", ("", "requests", *times, "done/s", "missed", "refused or failed"), lines
+        )
+    everything = [row for _, _, rows in rounds for row in rows]
+    causes = Counter((row.outcome, row.error) for row in everything if row.outcome != "completed")
+    for (outcome, error), count in causes.most_common(_MOST_CAUSES):
+        print(f"{count} {outcome}" + (f": {error!r}" if error else " before their answers came"))
+    if everything:
+        lag_s = percentile([row.lag_s for row in everything], 99)
+        advice = " That is in every latency: give it more CPU or workers." if lag_s > _TOLERABLE_LAG_S else ""
+        print(f"The generator's own lag was {1000 * lag_s:.1f} ms at P99.{advice}")
+    print(f"Wrote {len(everything)} rows to {path}.")
+    sys.stdout.flush()

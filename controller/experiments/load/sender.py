@@ -1,0 +1,31 @@
+"""What the player asks of a way to reach a server."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from controller.experiments.load.rows import Ending
+from controller.experiments.load.schedule import Planned
+
+
+@dataclass(slots=True)
+class Reply:
+    """Filled in as the answer comes, so that a request that is cut short keeps what was seen."""
+
+    outcome: Ending = "stopped"
+    status: str = ""
+    error: str = ""
+    sent_bytes: int = 0
+    windows: int | None = None
+    first_text_at_s: float | None = None  # monotonic
+    request_id: str = ""
+    retries: int = 0
+    stages_ms: dict[str, float] = field(default_factory=dict)
+
+
+class Sender(Protocol):
+    """Making one raises ScenarioError if its server cannot be reached."""
+
+    def send(self, planned: Planned, reply: Reply) -> None:
+        """Block this greenlet until the request has ended. A failure is noted in `reply`, not raised."""
+
+    def close(self) -> None: ...
