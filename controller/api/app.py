@@ -1,4 +1,4 @@
-"""Builds the HTTP application. Run it with `handler_cancellation=True`, so a hang-up ends its request."""
+"""Builds the HTTP application. Run it with `connections.Runner`."""
 
 from aiohttp import web
 

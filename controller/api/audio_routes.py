@@ -6,17 +6,19 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from controller.api.deadline import patience_of
 from controller.api.exchange import exchange_of
 from controller.api.form import AudioForm, parse_form
 from controller.api.formats import Transcript, render
 from controller.api.guard import admitted_caller
+from controller.api.models import check_model, model_names
 from controller.api.stream import EventStream
 from controller.api.upload import read_upload
 from controller.audio.recording import Recording
-from controller.core.traits import Task
+from controller.core.traits import Task, Traits
 from controller.policy.api import ApiPolicy
-from controller.service.failure import RequestError
-from controller.service.invalid import InvalidRequestError
+from controller.service.entry import Entry
+from controller.service.intake import Lease
 from controller.service.services import Services
 
 _MAX_SEGMENTS_ON_LOOP = 100  # a longer transcript is written out in a thread
@@ -47,25 +49,33 @@ class AudioRoutes:
         return await self._serve(request, Task.TRANSLATE)
 
     async def _serve(self, request: web.Request, task: Task) -> web.StreamResponse:
-        fields, recording = await read_upload(
-            request, max_bytes=self.transcriber.policy.max_upload, stall_s=self.policy.upload_stall
-        )
-        exchange_of(request).uploaded = time.perf_counter()
+        entry, caller = exchange_of(request).entry, admitted_caller(request)
+        patience = patience_of(request.headers)
+        recording, form = await self._receive(request, caller.traits(Traits(task)))
+        deadline_s = patience.deadline_s(entry.stages.started_s, entry.stages.captured_s, stream=form.stream)
+        options = replace(form.options, traits=caller.traits(form.options.traits), deadline_s=deadline_s)
+        form = replace(form, options=options)
+        if form.stream:
+            return await self._stream(request, recording, form, patience.keep_alive_s(self.policy.keep_alive))
+        return await self._reply(entry, recording, form)
+
+    async def _receive(self, request: web.Request, traits: Traits) -> tuple[Recording, AudioForm]:
+        intake = self._services.intake
+        intake.check_room(traits)
+        with intake.uploading(traits.tenant):
+            lease = Lease(intake, traits.tenant)
+            fields, recording = await read_upload(request, self._services.policy.current, lease)
+        exchange_of(request).entry.uploaded()
         try:
-            form = parse_form(fields, task, self.transcriber.rules)
-            self._check_model(form.model)
-            traits = admitted_caller(request).traits(form.options.traits)
-            form = replace(form, options=replace(form.options, traits=traits))
+            form = parse_form(fields, traits.task, self.transcriber.rules)
+            check_model(self._services, form.model)
         except BaseException:
             recording.close()
             raise
-        if form.stream:
-            return await self._stream(request, recording, form)
-        return await self._reply(request, recording, form)
+        return recording, form
 
-    async def _reply(self, request: web.Request, recording: Recording, form: AudioForm) -> web.Response:
-        async with self.transcriber.admit(recording, form.options, form.rules) as transcription:
-            exchange_of(request).transcription = transcription
+    async def _reply(self, entry: Entry, recording: Recording, form: AudioForm) -> web.Response:
+        async with self.transcriber.admit(recording, form.options, form.rules, entry=entry) as transcription:
             segments = [segment async for passage in transcription.passages for segment in passage]
             transcript = Transcript(segments, transcription.duration_s, transcription.language)
             if len(segments) <= _MAX_SEGMENTS_ON_LOOP:
@@ -75,7 +85,7 @@ class AudioRoutes:
         return web.Response(body=body, content_type=content_type, charset="utf-8")
 
     async def _stream(
-        self, request: web.Request, recording: Recording, form: AudioForm
+        self, request: web.Request, recording: Recording, form: AudioForm, keep_alive_s: float
     ) -> web.StreamResponse:
         exchange = exchange_of(request)
         if self.policy.force_stream_usage:
@@ -83,46 +93,24 @@ class AudioRoutes:
         model = form.model or self.transcriber.dispatcher.model
         stream = EventStream(request, form, request_id=exchange.id, model=model)
         try:
-            async with self.transcriber.admit(recording, form.options, form.rules) as transcription:
-                exchange.transcription = transcription
-                await stream.send_transcript(transcription, keep_alive_s=self.policy.keep_alive)
+            async with self.transcriber.admit(
+                recording, form.options, form.rules, entry=exchange.entry
+            ) as transcription:
+                await stream.send_transcript(transcription, keep_alive_s=keep_alive_s)
         except Exception as error:
             if not stream.response.prepared:
                 raise
             await stream.send_error(exchange.fail(error, request))
         return stream.response
 
-    def _model_names(self) -> list[str]:
-        dispatcher = self.transcriber.dispatcher
-        try:
-            weights = dispatcher.capabilities.weights
-        except RequestError:  # no backend has been up yet
-            weights = ""
-        names = dict.fromkeys([weights, dispatcher.model, *self.policy.aliases])
-        return [name for name in names if name not in ("", "*")]
-
-    def _check_model(self, name: str | None) -> None:
-        if name is None or name in self.policy.aliases or "*" in self.policy.aliases:
-            return
-        _ = self.transcriber.dispatcher.capabilities  # until a backend has named its model, the answer is 503
-        names = self._model_names()
-        if name.casefold() not in map(str.casefold, names):
-            raise InvalidRequestError(
-                f"The model {name[:100]!r} is not served here. Use one of {', '.join(names)}, "
-                "or have the operator add it to api.aliases.",
-                param="model",
-                code="model_not_found",
-                status=404,
-            )
-
     def _model(self, name: str) -> dict[str, object]:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "shortcue"}
 
     async def _list_models(self, _: web.Request) -> web.Response:
         return web.json_response(
-            {"object": "list", "data": [self._model(name) for name in self._model_names()]}
+            {"object": "list", "data": [self._model(name) for name in model_names(self._services)]}
         )
 
     async def _show_model(self, request: web.Request) -> web.Response:
-        self._check_model(request.match_info["name"])
+        check_model(self._services, request.match_info["name"])
         return web.json_response(self._model(request.match_info["name"]))

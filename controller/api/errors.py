@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from controller.api.guard import right_for
 from controller.core.outcome import Outcome
-from controller.policy.access import Right
+from controller.service.access import UnknownCallerError
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
 from controller.service.quotas import QUOTA_EXCEEDED
@@ -42,19 +41,19 @@ class Problem:
         return web.json_response(self.body(), status=self.status, headers=self.headers)
 
 
-def describe(error: Exception, request: web.Request) -> Problem:
+def describe(error: Exception, request: web.Request | None = None) -> Problem:
     if isinstance(error, InvalidRequestError):
-        challenge = _challenge(request) if error.status == 401 else {}
+        challenge = {"WWW-Authenticate": error.challenge} if isinstance(error, UnknownCallerError) else {}
         return Problem(error.outcome, error.status, error.code, str(error), error.param, challenge)
     if isinstance(error, RequestError):
         status, code = _STATUSES[error.outcome]
         headers = _retry_after(error) if error.retry_after_s is not None or status == 429 else {}
         return Problem(error.outcome, status, error.code or code, str(error), headers=headers)
-    if isinstance(error, web.HTTPMethodNotAllowed):
+    if request is not None and isinstance(error, web.HTTPMethodNotAllowed):
         allowed = ", ".join(sorted(error.allowed_methods))
         message = f"{request.path} takes {allowed}, not {request.method}."
         return Problem(Outcome.INVALID, 405, "method_not_allowed", message, headers={"Allow": allowed})
-    if isinstance(error, web.HTTPNotFound):
+    if request is not None and isinstance(error, web.HTTPNotFound):
         message = f"There is no route {request.path[:200]}. Audio goes to /v1/audio/transcriptions."
         return Problem(Outcome.INVALID, 404, "unknown_url", message)
     if isinstance(error, web.HTTPError):
@@ -64,12 +63,6 @@ def describe(error: Exception, request: web.Request) -> Problem:
         )
     message = "The server went wrong. Its log has the cause, under this reply's x-request-id."
     return Problem(Outcome.FAILED, 500, "internal_error", message)
-
-
-def _challenge(request: web.Request) -> dict[str, str]:
-    """Basic makes a browser ask for the key."""
-    is_for_people = right_for(request) is Right.MONITOR
-    return {"WWW-Authenticate": 'Basic realm="shortcue", charset="UTF-8"' if is_for_people else "Bearer"}
 
 
 def _retry_after(error: RequestError) -> dict[str, str]:

@@ -3,8 +3,10 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from controller.api.exchange import exchange_of
 from controller.policy.access import Right
 from controller.service.access import Caller
+from controller.service.entry import Door
 from controller.service.failure import RequestError
 from controller.service.services import Services
 
@@ -12,17 +14,12 @@ _PROBES = ("/healthz", "/readyz")
 _CALLER = web.RequestKey("caller", Caller)
 
 
-def caller_of(request: web.BaseRequest) -> Caller | None:
-    """None for a probe, and for a request that was not let in."""
-    return request.get(_CALLER)
-
-
 def admitted_caller(request: web.BaseRequest) -> Caller:
     """For a route's handler, which runs only for those let in."""
     return request[_CALLER]
 
 
-def right_for(request: web.Request) -> Right:
+def _right_for(request: web.Request) -> Right:
     """Whatever is added outside /v1 is for operators, without having to say so."""
     return Right.TRANSCRIBE if request.path.startswith("/v1/") or request.method == "POST" else Right.MONITOR
 
@@ -33,7 +30,9 @@ def install(app: web.Application, services: Services) -> None:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path not in _PROBES:
-            request[_CALLER] = gatekeeper.identify(request.headers, right_for(request))
+            caller = request[_CALLER] = gatekeeper.identify(request.headers, _right_for(request))
+            entry = exchange_of(request).entry
+            entry.traits = caller.traits(entry.traits, live=entry.door is Door.WEBSOCKET)
             return await handler(request)
         try:
             return await handler(request)

@@ -12,9 +12,11 @@ from itertools import groupby
 from aiohttp import web
 
 from controller.api.errors import Problem
+from controller.api.exchange import exchange_of
 from controller.api.form import AudioForm
 from controller.api.formats import encode_json
 from controller.core.traits import Task
+from controller.service.stages import Stage
 from controller.service.transcription import Transcription
 
 _INPUT_TOKENS_A_SECOND = 100  # vLLM's way of counting audio
@@ -84,11 +86,12 @@ class EventStream:
 
     async def _send(self, event: dict[str, object], *, last: bool = False) -> None:
         try:
-            if not self.response.prepared:
-                await self.response.prepare(self._request)
-            await self.response.write(b"data: " + encode_json(event) + b"\n\n")
-            if last:
-                await self.response.write(b"data: [DONE]\n\n")
+            with exchange_of(self._request).entry.stages.during(Stage.SENDING):
+                if not self.response.prepared:
+                    await self.response.prepare(self._request)
+                await self.response.write(b"data: " + encode_json(event) + b"\n\n")
+                if last:
+                    await self.response.write(b"data: [DONE]\n\n")
         except ConnectionError:
             raise asyncio.CancelledError from None  # the client hung up, and a write noticed first
 

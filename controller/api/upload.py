@@ -9,37 +9,48 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 from multidict import MultiDict
 
-from controller.audio.recording import Recording
+from controller.audio.recording import IN_MEMORY_BYTES, Recording
 from controller.core.outcome import Outcome
+from controller.policy import Policy
 from controller.policy.notation import format_size
 from controller.service.failure import RequestError
+from controller.service.intake import Lease
 from controller.service.invalid import InvalidRequestError
 
 MAX_FIELDS = 256
 MAX_FIELD_BYTES = 2**16
 _MAX_ALL_FIELDS_BYTES = 2**18  # they are parsed on the event loop
+_FREE_FIELDS_BYTES = 2**13  # more than this counts toward uploads.max_memory
 _MAX_FORM_BYTES = 2**20  # all that may surround the file
 _CHUNK_BYTES = 2**20
 # aiohttp's own parser is slow, and loses the field's name if the file's name has a stray quote in it.
 _NAME = re.compile(r""";\s*name\s*=\s*["']?([^"';]*)""", re.IGNORECASE)
 
 
-async def read_upload(
-    request: web.Request, *, max_bytes: int, stall_s: float
-) -> tuple[MultiDict[str], Recording]:
+async def read_upload(request: web.Request, policy: Policy, lease: Lease) -> tuple[MultiDict[str], Recording]:
     """Return the fields, named without any `[]`, and the file. The caller must close the file."""
-    if request.content_type != "multipart/form-data":
-        raise _malformed("Send the audio as multipart/form-data, in a field named `file`.")
-    if (request.content_length or 0) > max_bytes + _MAX_FORM_BYTES:
-        raise _too_large(max_bytes)
-    recording = Recording()
+    _check_head(request, policy.audio.max_upload, lease)
+    recording = Recording(space=lease)
     try:
-        async with asyncio.timeout(stall_s) as timeout:
-            fields = await _Upload(request, recording, max_bytes, timeout, stall_s).read()
+        async with asyncio.timeout(policy.api.upload_stall) as timeout:
+            fields = await _Upload(request, recording, lease, policy, timeout).read()
     except BaseException as error:
         recording.close()
-        raise _explain(error, stall_s) from None
+        raise _explain(error, policy) from None
     return fields, recording
+
+
+def _check_head(request: web.Request, max_bytes: int, lease: Lease) -> None:
+    if request.content_type != "multipart/form-data":
+        raise _malformed("Send the audio as multipart/form-data, in a field named `file`.")
+    if request.headers.get("Content-Encoding", "").strip().lower() not in ("", "identity"):
+        message = "Send the form without Content-Encoding. To save bytes, send FLAC or Opus."
+        raise InvalidRequestError(message, code="unsupported_encoding", status=415)
+    least_file_bytes = (request.content_length or 0) - _MAX_FORM_BYTES
+    if least_file_bytes > max_bytes:
+        raise _too_large(max_bytes)
+    if least_file_bytes > IN_MEMORY_BYTES:
+        lease.expect(least_file_bytes)
 
 
 class _Upload:
@@ -47,15 +58,17 @@ class _Upload:
         self,
         request: web.Request,
         recording: Recording,
-        max_bytes: int,
+        lease: Lease,
+        policy: Policy,
         timeout: asyncio.Timeout,
-        stall_s: float,
     ) -> None:
         self._request = request
         self._recording = recording
-        self._max_bytes = max_bytes
+        self._lease = lease
+        self._max_bytes = policy.audio.max_upload
+        self._stall_s = policy.api.upload_stall
+        self._min_bytes_per_s = policy.uploads.min_rate
         self._timeout = timeout
-        self._stall_s = stall_s
         self._fields_bytes = 0
 
     async def read(self) -> MultiDict[str]:
@@ -100,26 +113,33 @@ class _Upload:
             if len(content) > MAX_FIELD_BYTES:
                 hint = " The audio's field must be named `file`." if part.filename else ""
                 raise _malformed(f"The field {name[:40]!r} is over {format_size(MAX_FIELD_BYTES)}.{hint}")
-        self._fields_bytes += len(content)
+        self._fields_bytes += len(name) + len(content)
         if self._fields_bytes > _MAX_ALL_FIELDS_BYTES:
             raise _malformed(f"The form's fields together are over {format_size(_MAX_ALL_FIELDS_BYTES)}.")
+        self._lease.keep_fields(max(0, self._fields_bytes - _FREE_FIELDS_BYTES))
         return content.decode("utf-8-sig", "replace")
 
     async def _chunks(self, part: BodyPartReader) -> AsyncIterator[bytes]:
         loop = asyncio.get_running_loop()
         while not part.at_eof():
-            yield await part.read_chunk(_CHUNK_BYTES)
-            if not self._request.content.is_eof():
-                self._timeout.reschedule(loop.time() + self._stall_s)
+            chunk = await part.read_chunk(_CHUNK_BYTES)
+            # Each byte buys time, but none can be saved up: a fast start does not excuse a drip.
+            earned_s = (self._timeout.when() or 0.0) + len(chunk) / self._min_bytes_per_s
+            self._timeout.reschedule(min(earned_s, loop.time() + self._stall_s))
+            yield chunk
 
 
-def _explain(error: BaseException, stall_s: float) -> BaseException:
+def _explain(error: BaseException, policy: Policy) -> BaseException:
     if isinstance(error, TimeoutError):
-        return InvalidRequestError(
-            f"The upload sent nothing for {stall_s:g} s.", code="upload_stalled", status=408
+        message = (
+            f"The upload sent nothing for {policy.api.upload_stall:g} s (api.upload_stall), or fell that far "
+            f"behind {format_size(policy.uploads.min_rate)} a second (uploads.min_rate)."
         )
+        return InvalidRequestError(message, code="upload_stalled", status=408)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RequestError(Outcome.UNAVAILABLE, "The server has no disk space left for this upload.")
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return RequestError(Outcome.UNAVAILABLE, "The server has too many files open to take this upload.")
     if isinstance(
         error, ValueError | RuntimeError | AssertionError | HttpProcessingError | web.RequestPayloadError
     ):

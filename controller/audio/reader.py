@@ -3,18 +3,22 @@
 import asyncio
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from controller.audio.decode import Decoder
 from controller.audio.recording import Recording
-from controller.audio.samples import Samples, to_seconds
+from controller.audio.samples import Samples, to_samples, to_seconds
 from controller.audio.windows import MAX_WINDOW, CutRules, Window, WindowCutter
 
 _LARGEST_CLIP_BYTES = 12 * 2**20  # 30 s of stereo at 48 kHz in 32 bits
+_LONG_BYTES = 12 * 2**20  # what a long recording holds of each channel, in its cutter and its waiting windows
+_SAMPLE_BYTES = 4
 
 
 class DecodePools:
@@ -24,6 +28,12 @@ class DecodePools:
         threads = threads or _usable_cores()
         self.short = ThreadPoolExecutor(threads, "decode-short")
         self.long = ThreadPoolExecutor(threads, "decode-long")
+        self._steps_at_once = 2 * threads  # one running on each thread, and one ready to follow it
+        self._turns: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+
+    def turns(self, pool: ThreadPoolExecutor, owner: str) -> asyncio.Semaphore:
+        """A pool serves in order. Each owner may put only a few steps in it, so a flood delays no other."""
+        return self._turns.setdefault((pool, owner), asyncio.Semaphore(self._steps_at_once))
 
     def close(self) -> None:
         self.short.shutdown(wait=False, cancel_futures=True)
@@ -53,11 +63,12 @@ class WindowReader:
         self._pools = pools
         self._rules = rules
         self._split_channels = split_channels
-        self._decoder = Decoder(recording, max_duration_s=max_duration_s, split_channels=split_channels)
-        self._cutters: list[WindowCutter] = []
+        self._max_duration_s = max_duration_s
         self._max_samples = MAX_WINDOW
-        self._steps = self._run()
+        self._is_long = False
+        self._has_memory = False
         self._step: Future[list[Window]] | None = None
+        self._rewind()
 
     @property
     def duration_s(self) -> float:
@@ -67,16 +78,62 @@ class WindowReader:
     async def read(self, max_samples: int = MAX_WINDOW) -> list[Window]:
         """Do one step of bounded work, which may give no window. A clip takes only one step."""
         self._max_samples = max_samples
+        if not self._has_memory:
+            await self._take_memory()
         if self._decoder.is_raw and self._recording.in_memory and self.duration_s <= to_seconds(max_samples):
-            return self._work()  # scaling the samples costs less than a hop to a thread and back
-        may_be_short = self._step is None and self._recording.size_bytes <= _LARGEST_CLIP_BYTES
+            windows = self._work()  # scaling the samples costs less than a hop to a thread and back
+        else:
+            windows = await self._work_in_thread()
+        if self.finished:
+            self._finish()
+        elif not self._is_long:
+            self._is_long, self._has_memory = True, False
+        return windows
+
+    def close(self) -> None:
+        """A thread cannot be interrupted, so a step that is running closes the reader as it ends."""
+        if self._step is None or self._step.cancel() or self._step.done():
+            self._release()
+        else:
+            self._step.add_done_callback(partial(_on_loop, asyncio.get_running_loop(), self._release))
+
+    def _rewind(self) -> None:
+        self._decoder = Decoder(
+            self._recording, max_duration_s=self._max_duration_s, split_channels=self._split_channels
+        )
+        self._cutters: list[WindowCutter] = []
+        self._steps = self._run()
+
+    async def _take_memory(self) -> None:
+        """Every recording starts as a clip, since only decoding can tell that it is not."""
+        space, long = self._recording.space, self._is_long
+        if long:
+            needed_bytes = _LONG_BYTES * len(self._cutters)
+        else:
+            samples = min(to_samples(self.duration_s), MAX_WINDOW) if self._decoder.is_raw else MAX_WINDOW
+            needed_bytes = _SAMPLE_BYTES * samples
+        if not space.try_to_decode(needed_bytes, long=long):
+            self._steps.close()  # so that it waits with nothing decoded
+            self._rewind()
+            started_s = time.perf_counter()
+            try:
+                await space.wait_to_decode(needed_bytes, self.duration_s, long=long)
+            finally:
+                self.waited_s += time.perf_counter() - started_s
+        self._has_memory = True
+
+    async def _work_in_thread(self) -> list[Window]:
+        may_be_short = not self._is_long and self._recording.size_bytes <= _LARGEST_CLIP_BYTES
         pool = self._pools.short if may_be_short else self._pools.long
         idle_s = time.perf_counter() - self.worked_s
-        self._step = pool.submit(self._work)
         try:
-            return await asyncio.wrap_future(self._step)
+            async with self._pools.turns(pool, self._recording.space.owner):
+                self._step = pool.submit(self._work)
+                windows = await asyncio.wrap_future(self._step)
         finally:
             self.waited_s += time.perf_counter() - self.worked_s - idle_s
+        self._step = None
+        return windows
 
     def _work(self) -> list[Window]:
         started_s = time.perf_counter()
@@ -85,15 +142,16 @@ class WindowReader:
         finally:
             self.worked_s += time.perf_counter() - started_s
 
-    def close(self) -> None:
-        """A thread cannot be interrupted, so a step that is running closes the reader as it ends."""
-        if self._step is None or self._step.cancel() or self._step.done():
-            self._release()
-        else:
-            self._step.add_done_callback(lambda _: self._release())
+    def _finish(self) -> None:
+        if not self._is_long:
+            self._recording.space.decoded(_SAMPLE_BYTES * self._decoder.decoded_samples * len(self._cutters))
+        self._steps.close()
+        self._cutters = []
+        self._recording.drop_file()
 
     def _release(self) -> None:
         self._steps.close()
+        self._cutters = []
         self._recording.close()
         self._step = None
 
@@ -113,7 +171,6 @@ class WindowReader:
         for cutter in self._cutters:
             cutter.max_samples = self._max_samples
             pending += cutter.flush()
-        self._recording.close()
         self.finished = True
         yield _take_before(self._decoder.decoded_samples, pending)
 
@@ -128,6 +185,11 @@ class WindowReader:
             cutter.max_samples = self._max_samples
             windows += cutter.feed(block[channel] if channel < channels else np.zeros(length, np.float32))
         return windows
+
+
+def _on_loop(loop: asyncio.AbstractEventLoop, action: Callable[[], None], _: object) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(action)
 
 
 def _take_before(position: int, pending: list[Window]) -> list[Window]:

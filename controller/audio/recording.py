@@ -5,7 +5,10 @@ import io
 import os
 import tempfile
 import threading
+from contextlib import suppress
 from typing import BinaryIO
+
+from controller.audio.space import Space
 
 IN_MEMORY_BYTES = 2 * 2**20  # holds 30 s of 16 kHz float WAV, and minutes of anything compressed
 
@@ -13,7 +16,8 @@ IN_MEMORY_BYTES = 2 * 2**20  # holds 30 s of 16 kHz float WAV, and minutes of an
 class Recording:
     """Filled with `append` and `seal`, then read. Its file has no name, so nothing outlives the process."""
 
-    def __init__(self, content: bytes = b"") -> None:
+    def __init__(self, content: bytes = b"", space: Space | None = None) -> None:
+        self.space = space or Space()
         self.size_bytes = len(content)
         self._memory = content
         self._unwritten: list[bytes] = []
@@ -28,7 +32,7 @@ class Recording:
         self.size_bytes += len(chunk)
         self._unwritten.append(chunk)
         self._unwritten_bytes += len(chunk)
-        if self._unwritten_bytes > IN_MEMORY_BYTES:
+        if self._unwritten_bytes > IN_MEMORY_BYTES or not self.space.keep(self._unwritten_bytes):
             await self._spool()
 
     async def seal(self) -> None:
@@ -38,10 +42,12 @@ class Recording:
             await self._spool()
 
     async def _spool(self) -> None:
+        self.space.spool(self.size_bytes)
         if self._file is None:
             self._file = tempfile.TemporaryFile(prefix="shortcue-")  # noqa: SIM115
         chunks, self._unwritten, self._unwritten_bytes = self._unwritten, [], 0
         await asyncio.to_thread(_write, self._file, chunks)
+        self.space.keep(0)
 
     def read_at(self, offset: int, size: int) -> bytes | memoryview:
         if self._file is None:
@@ -52,10 +58,22 @@ class Recording:
     def cursor(self) -> "Cursor":
         return Cursor(self)
 
-    def close(self) -> None:
+    def drop_file(self) -> None:
+        """For once it is decoded."""
         self._memory, self._unwritten = b"", []
-        if self._file is not None and not self._file.closed:
-            threading.Thread(target=self._file.close).start()  # freeing gigabytes would stall the event loop
+        self.space.drop_file()
+        if self._file is not None:
+            file, self._file = self._file, None
+            threading.Thread(target=_discard, args=[file]).start()  # freeing gigabytes would stall the loop
+
+    def close(self) -> None:
+        self.drop_file()
+        self.space.close()
+
+
+def _discard(file: BinaryIO) -> None:
+    with suppress(OSError):  # on a full disk, closing fails to flush what nobody wants
+        file.close()
 
 
 def _write(file: BinaryIO, chunks: list[bytes]) -> None:

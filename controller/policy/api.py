@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from controller.policy.values import Boolean, Name, PositiveDuration, Section, Words
+from controller.policy.values import Boolean, Count, Name, PositiveDuration, Section, Words
 
 
 class ApiPolicy(Section):
@@ -18,4 +18,10 @@ class ApiPolicy(Section):
     )
     upload_stall: PositiveDuration = Field(
         60.0, description="An upload that sends nothing for this long gets a 408."
+    )
+    idle_timeout: PositiveDuration = Field(
+        120.0, description="A connection that sends no request, or reads no reply, for this long is closed."
+    )
+    max_idle_connections: Count = Field(
+        10_000, description="Past this many connections with no request, the one idle longest is closed."
     )

@@ -52,7 +52,9 @@ def _explain(errors: list[ErrorDetails], tree: Tree, model: type[BaseModel]) -> 
     }
     for error, path in located:
         line = tree.lines[path]
-        if error["type"] == "extra_forbidden":
+        if path[:1] == ("access",) and (problem := _without_secrets(error, path, line, model)):
+            yield problem
+        elif error["type"] == "extra_forbidden":
             yield Problem(_unknown_key(path, model), line, path)
         elif error["type"] == "missing":
             wanted = path if path[-1:] == error["loc"][-1:] else (*path, error["loc"][-1])
@@ -60,6 +62,19 @@ def _explain(errors: list[ErrorDetails], tree: Tree, model: type[BaseModel]) -> 
                 yield Problem(_missing_key(wanted, model), line, wanted)
         else:
             yield Problem(_cause(error), line, path)
+
+
+def _without_secrets(error: ErrorDetails, path: KeyPath, line: int, model: type[BaseModel]) -> Problem | None:
+    """Text that is out of place among the tenants may be an API key, so it is not quoted."""
+    if error["type"] == "extra_forbidden":
+        key, valid = str(path[-1]), _keys_at(model, path[:-1])
+        is_word = nearest(key, valid) or any(known == folded(key) for _, known in _every_key(model))
+        if not is_word:
+            return Problem(f"this line has an unknown key; the keys are {', '.join(valid)}", line, path[:-1])
+    elif error["type"] in _MAPPING_ERRORS | _LIST_ERRORS and isinstance(error["input"], str):
+        expected = "'key: value' pairs" if error["type"] in _MAPPING_ERRORS else "a list"
+        return Problem(f"expected {expected}, but found a single value", line, path)
+    return None
 
 
 def _path_in_file(location: KeyPath, tree: Tree) -> KeyPath:

@@ -18,3 +18,6 @@ class GrpcPolicy(Section):
     max_message: ByteSize = Field(
         256 * 2**20, description="The largest request. A larger one gets `RESOURCE_EXHAUSTED`."
     )
+    max_memory: ByteSize = Field(
+        2 * 2**30, description="All open requests together. Past it, another is refused as by a full queue."
+    )

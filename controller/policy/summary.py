@@ -6,7 +6,9 @@ import math
 from controller.core.objectives import Match, Objective
 from controller.core.settings import OrderName, Settings, WhenFull
 from controller.languages import LANGUAGES
+from controller.policy.access import DEFAULT_TENANT, AccessPolicy, Right, TenantPolicy
 from controller.policy.notation import format_duration
+from controller.policy.problems import PolicyError
 from controller.policy.schema import Policy
 from controller.policy.values import Section
 
@@ -15,7 +17,17 @@ _WHEN_FULL = {
     WhenFull.WAIT: "new ones wait for room",
     WhenFull.SHED: "one is put out to make room",
 }
-_IN_WORDS = {"version", "objectives", "order", "candidates", "goal", "in_flight", "max_wait", "queue"}
+_IN_WORDS = {
+    "version",
+    "objectives",
+    "order",
+    "candidates",
+    "goal",
+    "in_flight",
+    "max_wait",
+    "queue",
+    "access",
+}
 
 
 def summarise(policy: Policy) -> list[str]:
@@ -24,22 +36,23 @@ def summarise(policy: Policy) -> list[str]:
     in_flight = f"{settings.in_flight} for each replica" if settings.in_flight else "learned"
     return [
         "objectives:" if policy.objectives else "objectives (built in):",
-        *(f"  {_objective(each)}" for each in settings.objectives),
+        *(f"  {each.name}: {describe_objective(each)}" for each in settings.objectives),
         f"order: {order}",
         f"goal: {settings.goal}",
         f"in-flight limit: {in_flight}",
         f"queue: up to {settings.max_requests} requests, then {_WHEN_FULL[settings.when_full]}",
         f"longest wait for a window: {format_duration(settings.max_wait_s)}",
+        *_access(policy.access),
         *_other_changes(policy),
         *(f"note: {note}" for note in _notes(policy, settings)),
     ]
 
 
-def _objective(objective: Objective) -> str:
+def describe_objective(objective: Objective) -> str:
     allowance = format_duration(objective.within_s)
     if objective.per_audio_second_s:
         allowance += f" plus {format_duration(objective.per_audio_second_s)} for each second of audio"
-    return f"{objective.name}: {objective.percentile:g}% of {_requests(objective.match)} within {allowance}"
+    return f"{objective.percentile:g}% of {_requests(objective.match)} within {allowance}"
 
 
 def _requests(match: Match) -> str:
@@ -53,6 +66,26 @@ def _requests(match: Match) -> str:
     ]
     stated = [condition for condition in conditions if isinstance(condition, str)]
     return f"requests with {' and '.join(stated)}" if stated else "all requests"
+
+
+def _access(access: AccessPolicy) -> list[str]:
+    if access == AccessPolicy():
+        return []
+    door = "every caller needs a key" if access.needs_keys else "no key is needed"
+    header = f"; {access.tenant_header} names the tenant" if access.tenant_header else ""
+    return [f"access: {door}{header}", *(f"  {_tenant(access, each)}" for each in access.tenants)]
+
+
+def _tenant(access: AccessPolicy, tenant: TenantPolicy) -> str:
+    rights = ", ".join(right for right in Right if right in access.rights(tenant)) or "do nothing"
+    facts = [
+        tenant.keys and f"keys {', '.join(map(str, tenant.keys))}; may {rights}",
+        f"weight {tenant.weight:g}",
+        f"class {tenant.default_class}" + (f", or {', '.join(tenant.classes)}" if tenant.classes else ""),
+        tenant.max_requests and f"up to {tenant.max_requests} open requests",
+        tenant.audio_per_minute and f"{format_duration(tenant.audio_per_minute)} of audio a minute",
+    ]
+    return f"{tenant.name}: {'; '.join(fact for fact in facts if isinstance(fact, str))}"
 
 
 def _other_changes(policy: Policy) -> list[str]:
@@ -77,4 +110,20 @@ def _notes(policy: Policy, settings: Settings) -> list[str]:
         notes.append("candidates has no effect while an order is pinned")
     if settings.pinned_order is OrderName.SJF:
         notes.append("under a pinned sjf, long audio can wait until max_wait while the engine is overloaded")
+    return notes + _access_notes(policy.access)
+
+
+def _access_notes(access: AccessPolicy) -> list[str]:
+    notes = []
+    try:
+        access.read_keys()
+    except PolicyError as error:
+        notes += [f"serve would refuse this here: {each.key}: {each.cause}" for each in error.problems]
+    delegated = not access.needs_keys or any(Right.DELEGATE in access.rights(each) for each in access.tenants)
+    if access.tenant_header and not delegated:
+        notes.append("access.tenant_header has no effect, since no tenant may `delegate`")
+    if not (access.tenant_header and delegated):
+        reachable = () if access.needs_keys else (DEFAULT_TENANT,)
+        keyless = (each.name for each in access.tenants if not each.keys and each.name not in reachable)
+        notes += [f"no request can be of the tenant {name}, which has no key" for name in keyless]
     return notes

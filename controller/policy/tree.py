@@ -42,7 +42,8 @@ def parse_tree(text: str, file: str) -> Tree:
 def missing_space(text: str) -> str | None:
     """Explain `key:value` and `key = value`, which YAML takes for a single string."""
     if parts := re.match(r"[\s-]*([A-Za-z_]+)(?::(?=[^\s/])|\s*=\s*)([^\s,}]+)", text):
-        return f"a key needs a colon and a space after it, as in '{parts[1]}: {parts[2]}'"
+        value = "..." if "key" in parts[1].lower() else parts[2]  # it may be a secret
+        return f"a key needs a colon and a space after it, as in '{parts[1]}: {value}'"
     return None
 
 

@@ -10,7 +10,6 @@ from controller.core.traits import Traits
 from controller.policy import Policy, PolicyError
 from controller.policy.access import DEFAULT_TENANT, Right, TenantPolicy
 from controller.policy.keys import digest_of
-from controller.service.dispatcher import Dispatcher
 from controller.service.invalid import InvalidRequestError
 from controller.service.live_policy import LivePolicy
 
@@ -20,6 +19,13 @@ CLASS_HEADER = "x-shortcue-class"
 KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 LIVE_CLASS = "live"
 _KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket can set no header but its subprotocols
+
+
+class UnknownCallerError(InvalidRequestError):
+    def __init__(self, message: str, right: Right) -> None:
+        super().__init__(message, code="invalid_api_key", status=401)
+        # Basic makes a browser ask for the key.
+        self.challenge = 'Basic realm="shortcue", charset="UTF-8"' if right is Right.MONITOR else "Bearer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +48,7 @@ class Caller:
 class Gatekeeper:
     """Raises PolicyError if the policy's keys cannot be read. After a reload, the last good ones stay."""
 
-    def __init__(self, policy: LivePolicy, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, policy: LivePolicy) -> None:
         self._adopt(policy.current)
         policy.on_change(self._reload)
 
@@ -76,7 +81,7 @@ class Gatekeeper:
             if owners:
                 return owners[0]
         cause = "The API key is not valid." if keys else "Send an API key, as `Authorization: Bearer KEY`."
-        raise InvalidRequestError(cause, code="invalid_api_key", status=401)
+        raise UnknownCallerError(cause, right)
 
     def _check_class(self, tenant: TenantPolicy, asked: str) -> None:
         ranked = self._classes

@@ -3,6 +3,7 @@
 from controller.audio.reader import DecodePools
 from controller.service.access import Gatekeeper
 from controller.service.dispatcher import Dispatcher
+from controller.service.intake import Intake
 from controller.service.ledger import Ledger
 from controller.service.live_policy import LivePolicy
 from controller.service.transcription import Transcriber
@@ -12,7 +13,8 @@ class Services:
     def __init__(self, policy: LivePolicy, dispatcher: Dispatcher) -> None:
         self.policy = policy
         self.dispatcher = dispatcher
-        self.gatekeeper = Gatekeeper(policy, dispatcher)
+        self.gatekeeper = Gatekeeper(policy)
+        self.intake = Intake(policy, dispatcher)
         self.ledger = Ledger()
         self.pools = DecodePools(policy.current.audio.decode_threads)
         self.transcriber = Transcriber(dispatcher, self.pools, policy)

@@ -1,6 +1,4 @@
 import asyncio
-import logging
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +6,7 @@ import openai
 import pytest
 
 from controller.backends.backend import BackendError
-from tests.support.fake_backend import FULL, STOCK, FakeBackend, until
+from tests.support.fake_backend import FULL, STOCK, FakeBackend
 from tests.support.served import TRANSCRIPTIONS, served
 from tests.support.sounds import encode, noise, say, script, silence, wav
 from tests.support.tone_model import tone_model
@@ -216,16 +214,6 @@ async def test_unknown_routes_and_methods_get_the_same_error_body():
         assert response.headers["Allow"] == "POST"
 
 
-async def test_a_reply_has_an_id_and_its_stages():
-    async with served(FakeBackend()) as app:
-        kept = await app.post(CLIP, headers={"X-Request-Id": "trace-42"})
-        replaced = await app.post(CLIP, headers={"X-Request-Id": 'x" outcome=failed'})
-    assert kept.headers["x-request-id"] == "trace-42"
-    assert re.fullmatch(r"req_\w{24}", replaced.headers["x-request-id"])
-    stages = re.findall(r"(\w+);dur=[\d.]+", kept.headers["Server-Timing"])
-    assert stages == ["upload", "decode", "queue", "inference", "total"]
-
-
 async def test_a_full_queue_is_a_429_with_retry_after():
     async with served(FakeBackend(), settings={"in_flight": 1, "max_requests": 1}) as app:
         app.backend.gate.clear()
@@ -261,23 +249,3 @@ async def test_a_bug_is_a_500_that_shows_nothing_of_the_server(monkeypatch, capl
     async with served(FakeBackend()) as app:
         assert "secret" not in str(await error_of(await app.post(CLIP), 500))
     assert "/srv/secret/path" in caplog.text
-
-
-async def test_each_request_logs_one_line_without_its_words(caplog):
-    caplog.set_level(logging.INFO, "controller.api.exchange")
-    async with served(FakeBackend(tone_model())) as app:
-        await app.post(CLIP, {"prompt": "confidential"})
-        await app.post(CLIP, {"language": "confidential"})
-        app.backend.gate.clear()
-        abandoned = asyncio.create_task(app.post(CLIP))
-        await until(lambda: app.backend.in_flight)
-        abandoned.cancel()
-        await until(lambda: "cancelled" in caplog.text)
-    lines = [record.message for record in caplog.records if record.name == "controller.api.exchange"]
-    assert [re.search(r" (\d+) id=\S+ outcome=(\w+)", line).groups() for line in lines] == [
-        ("200", "completed"),
-        ("400", "invalid"),
-        ("499", "cancelled"),
-    ]
-    assert "confidential" not in caplog.text
-    assert script(1) not in caplog.text

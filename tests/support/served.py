@@ -9,6 +9,7 @@ import openai
 from aiohttp import web
 
 from controller.api.app import create_app
+from controller.api.connections import Runner
 from controller.core.settings import OrderName, Settings
 from controller.policy import Policy
 from controller.service.dispatcher import Dispatcher
@@ -51,11 +52,12 @@ class Served:
 async def served(backend, /, *, settings=None, **sections):
     """`settings` has fields of the core's Settings, and `sections` are those of the policy."""
     defaults = {"pinned_order": OrderName.SJF, "in_flight": 4}
+    policy = Policy.model_validate({"version": "1", **sections})
+    defaults["tenant_weights"] = policy.access.weights()
     dispatcher = Dispatcher(Settings(**defaults | (settings or {})), [backend])
     await dispatcher.start()
-    policy = Policy.model_validate({"version": "1", **sections})
     services = Services(LivePolicy(policy), dispatcher)
-    runner = web.AppRunner(create_app(services), handler_cancellation=True, shutdown_timeout=1)
+    runner = Runner(create_app(services), services.policy, shutdown_timeout=1)
     try:
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()

@@ -1,0 +1,150 @@
+"""Bounds what requests hold before their windows reach the queue: connections, memory, disk and decoding."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from controller.audio.space import Space
+from controller.core.outcome import Outcome
+from controller.core.traits import Traits
+from controller.policy import Policy
+from controller.policy.notation import format_duration, format_size
+from controller.service.allowance import Allowance, Claim
+from controller.service.dispatcher import Dispatcher
+from controller.service.failure import RequestError
+from controller.service.invalid import InvalidRequestError
+from controller.service.live_policy import LivePolicy
+from controller.service.quotas import Quotas
+
+_RETRY_AFTER_S = (1.0, 60.0)  # the least and the most that is advised
+
+
+class Intake:
+    def __init__(self, policy: LivePolicy, dispatcher: Dispatcher) -> None:
+        self.uploads = Allowance()  # in progress; the others count bytes
+        self.memory = Allowance()
+        self.spool = Allowance()
+        self.clips = Allowance()  # decoded; apart from long recordings, so as never to wait behind them
+        self.long_recordings = Allowance()
+        self.messages = Allowance()  # gRPC requests, which are held whole
+        self.policy = policy
+        self._dispatcher = dispatcher
+        self._quotas = Quotas(policy.current.access, lambda: dispatcher.scheduler.backlog_s)
+        dispatcher.watchers.append(self._quotas)
+        self._reconfigure(policy.current)
+        policy.on_change(self._reconfigure)
+
+    def usage(self) -> dict[str, int]:
+        return {
+            "uploads": self.uploads.used,
+            "memory_bytes": self.memory.used + self.messages.used,
+            "spool_bytes": self.spool.used,
+            "decoded_bytes": self.clips.used + self.long_recordings.used,
+        }
+
+    def check_room(self, traits: Traits) -> None:
+        """Raise RequestError for a request that would be refused once it was read."""
+        self._quotas.check(traits.tenant)
+
+    @contextmanager
+    def uploading(self, tenant: str) -> Iterator[None]:
+        claim = Claim(self.uploads, tenant)
+        if not claim.try_to_hold(1):
+            message = f"Too many uploads are in progress (uploads.max_open is {self.uploads.total})."
+            raise RequestError(Outcome.REJECTED, message, retry_after_s=1.0, code="too_many_uploads")
+        try:
+            yield
+        finally:
+            claim.hold(0)
+
+    @contextmanager
+    def holding_message(self, tenant: str, size_bytes: int) -> Iterator[None]:
+        claim = Claim(self.messages, tenant)
+        if not claim.try_to_hold(size_bytes):
+            raise self.full(self.messages, "grpc.max_memory", "memory_full")
+        try:
+            yield
+        finally:
+            claim.hold(0)
+
+    def full(self, allowance: Allowance, key: str, code: str) -> RequestError:
+        """Space comes free as the queue is worked off."""
+        least_s, most_s = _RETRY_AFTER_S
+        wait_s = max(least_s, min(self._dispatcher.scheduler.backlog_s, most_s))
+        message = f"The server has no room for more audio ({key} is {format_size(allowance.total)})."
+        return RequestError(Outcome.REJECTED, message, retry_after_s=wait_s, code=code)
+
+    def _reconfigure(self, policy: Policy) -> None:
+        self._quotas.reconfigure(policy.access)
+        bounds, weights = policy.uploads, policy.access.weights()
+        if not policy.access.needs_keys:
+            weights = {Traits().tenant: 1.0} | weights
+        self.uploads.reconfigure(bounds.max_open, weights)
+        self.memory.reconfigure(bounds.max_memory, weights)
+        self.spool.reconfigure(bounds.max_spool, weights)
+        self.clips.reconfigure(bounds.max_decoded // 2, weights)
+        self.long_recordings.reconfigure(bounds.max_decoded // 2, weights)
+        self.messages.reconfigure(policy.grpc.max_memory, weights)
+
+
+class Lease(Space):
+    """One upload's part of the intake."""
+
+    def __init__(self, intake: Intake, tenant: str) -> None:
+        self.owner = tenant
+        self._intake = intake
+        self._fields = Claim(intake.memory, tenant)
+        self._memory = Claim(intake.memory, tenant)
+        self._spool = Claim(intake.spool, tenant)
+        self._clip = Claim(intake.clips, tenant)
+        self._long = Claim(intake.long_recordings, tenant)
+
+    def expect(self, encoded_bytes: int) -> None:
+        """Refuse a file by its stated size. Nothing is taken for it, since it may never come."""
+        spool = self._intake.spool
+        if encoded_bytes > (reach := spool.reach(self.owner)):
+            message = f"The file is larger than the {reach / 2**20:,.0f} MiB it may use of uploads.max_spool."
+            raise InvalidRequestError(message, param="file", code="file_too_large", status=413)
+        if not spool.fits(self.owner, encoded_bytes - self._spool.amount):
+            raise self._intake.full(spool, "uploads.max_spool", "spool_full")
+
+    def keep_fields(self, size_bytes: int) -> None:
+        if not self._fields.try_to_hold(size_bytes):
+            raise self._intake.full(self._intake.memory, "uploads.max_memory", "memory_full")
+
+    def keep(self, encoded_bytes: int) -> bool:
+        return self._memory.try_to_hold(encoded_bytes)
+
+    def spool(self, encoded_bytes: int) -> None:
+        if not self._spool.try_to_hold(encoded_bytes):
+            self.expect(encoded_bytes)
+
+    def try_to_decode(self, decoded_bytes: int, *, long: bool) -> bool:
+        allowance, claim = self._decoding(long)
+        if long:
+            self._clip.hold(0)
+        return claim.try_to_hold(min(decoded_bytes, allowance.total // 2))  # half is within anyone's reach
+
+    async def wait_to_decode(self, decoded_bytes: int, audio_s: float, *, long: bool) -> None:
+        allowance, claim = self._decoding(long)
+        max_wait_s = self._intake.policy.current.max_wait
+        try:
+            async with asyncio.timeout(max_wait_s):
+                await allowance.wait(claim, min(decoded_bytes, allowance.total // 2), audio_s)
+        except TimeoutError:
+            message = f"The request waited {format_duration(max_wait_s)} to be decoded (uploads.max_decoded)."
+            raise RequestError(Outcome.EXPIRED, message, retry_after_s=_RETRY_AFTER_S[1]) from None
+
+    def decoded(self, decoded_bytes: int) -> None:
+        self._clip.hold(decoded_bytes)
+
+    def drop_file(self) -> None:
+        self._memory.hold(0)
+        self._spool.hold(0)
+
+    def close(self) -> None:
+        for claim in (self._fields, self._memory, self._spool, self._clip, self._long):
+            claim.hold(0)
+
+    def _decoding(self, long: bool) -> tuple[Allowance, Claim]:
+        return (self._intake.long_recordings, self._long) if long else (self._intake.clips, self._clip)
