@@ -7,6 +7,7 @@ new regime or a spell of calm resets the pause, and trouble that has grown by ha
 
 import math
 
+from controller.control.cause import Cause, Trigger
 from controller.control.observe import Observation
 from controller.core.settings import Settings
 
@@ -31,7 +32,7 @@ class Gate:
         self._regime = self._tight_requests = 0
         self._backlog_s = 0.0
 
-    def reason_to_replan(self, seen: Observation, change: str, now: float) -> str | None:
+    def reason_to_replan(self, seen: Observation, change: Trigger | None, now: float) -> Trigger | None:
         """None means hold. `change` is what began the present regime."""
         since_opened = (now - self._opened_s) / self._unit_s
         if seen.regime != self._regime:
@@ -51,14 +52,17 @@ class Gate:
         worse = seen.backlog_s > _WORSE * max(self._backlog_s, self._risky_backlog_s)
         return _FIRST_PAUSE if worse else self._pause
 
-    def _trouble(self, seen: Observation) -> str | None:
+    def _trouble(self, seen: Observation) -> Trigger | None:
         if seen.queued_requests < 2:
             return None  # no order can help
         if seen.backlog_s > self._risky_backlog_s:
-            return f"a backlog of {seen.backlog_s:.1f} s puts objective {self._tightest.name!r} at risk"
+            words = f"a backlog of {seen.backlog_s:.1f} s puts objective {self._tightest.name!r} at risk"
+            return Trigger(Cause.BACKLOG, words)
         for objective in self._objectives:
             if seen.slow_shares[objective.name] * self._sensitivity > objective.allowed_miss_share:
-                return f"objective {objective.name!r} is at risk"
+                return Trigger(Cause.OBJECTIVE_AT_RISK, f"objective {objective.name!r} is at risk")
         if abs(seen.prediction_error) * self._sensitivity > _WRONG_PREDICTION:
-            return f"latency is {seen.prediction_error:+.0%} off its prediction"
+            return Trigger(
+                Cause.PREDICTION_ERROR, f"latency is {seen.prediction_error:+.0%} off its prediction"
+            )
         return None

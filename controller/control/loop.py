@@ -10,11 +10,13 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from controller.control.brief import Brief, Plan, Score, write_brief
+from controller.control.cause import Cause, Trigger
 from controller.control.gate import Gate
 from controller.control.observe import Observation, Observer
 from controller.core.jobs import Request
+from controller.core.latency import LatencySample
 from controller.core.scheduler import Scheduler
-from controller.core.settings import OrderName
+from controller.core.settings import OrderName, Settings
 
 POLL_S = 0.1
 _DECISIONS_KEPT = 200
@@ -29,7 +31,8 @@ _GAIN_NAMES = ("violation of the objectives", "share of the miss budgets", "mean
 @dataclass(frozen=True, slots=True)
 class Decision:
     at_s: float
-    trigger: str
+    cause: Cause
+    trigger: str  # the cause, in words
     inputs: Observation
     scores: dict[OrderName, Score]
     before: OrderName
@@ -42,6 +45,7 @@ class Decision:
             "time": time_s,
             "from": self.before,
             "to": self.after,
+            "cause": self.cause,
             "trigger": self.trigger,
             "reason": self.reason,
             "inputs": asdict(self.inputs),
@@ -51,8 +55,9 @@ class Decision:
 
 class _Question(NamedTuple):
     asked_s: float
-    trigger: str | None  # None: only a refit
+    trigger: Trigger | None  # None: only a refit
     inputs: Observation
+    settings: Settings
 
 
 class ControlLoop:
@@ -61,12 +66,27 @@ class ControlLoop:
         self.observer = Observer(scheduler, now)
         self.decisions: deque[Decision] = deque(maxlen=_DECISIONS_KEPT)
         self.switches: Counter[OrderName] = Counter()  # by the order switched to
+        self.switches_by_cause: Counter[tuple[OrderName, Cause]] = Counter()
         self._scheduler = scheduler
         self._gate = Gate(settings)
-        self._adapts = settings.pinned_order is None and len(settings.candidates) > 1
+        self._order = scheduler.order
         self._open: _Question | None = None
         self._next_poll_s = -math.inf
         self._since_refit = 0
+
+    @property
+    def _adapts(self) -> bool:
+        return len(self._scheduler.settings.orders) > 1
+
+    def reconfigure(self, now: float) -> Decision | None:
+        """Call when the scheduler has new settings. Returns the switch that they forced, if any."""
+        self._gate = Gate(self._scheduler.settings)
+        self.observer.reconfigure()
+        before, after = self._order, self._scheduler.order
+        if after is before:
+            return None
+        seen, reason = self.observer.observe(now), f"it no longer allows {before}"
+        return self._note(Decision(now, Cause.POLICY, "the policy changed", seen, {}, before, after, reason))
 
     def arrived(self, request: Request, now: float) -> None:
         self.observer.arrived(request, now)
@@ -80,30 +100,30 @@ class ControlLoop:
         if self._open or now < self._next_poll_s:
             return None
         self._next_poll_s = now + POLL_S / 2
-        refit_due = self._since_refit >= _REFIT_EVERY_REQUESTS
+        refit_due = self._since_refit >= _REFIT_EVERY_REQUESTS and self._scheduler.settings.learning
         if not self._adapts and not refit_due:
             return None
         seen = self.observer.observe(now)
         trigger = (
-            self._gate.reason_to_replan(seen, self.observer.regimes.last_change, now)
-            if self._adapts
-            else None
+            self._gate.reason_to_replan(seen, self.observer.regimes.last_edge, now) if self._adapts else None
         )
         if trigger is None and not refit_due:
             return None
         candidates = self._scheduler.settings.candidates if trigger else ()
         brief = write_brief(self._scheduler, self.observer, candidates, now)
-        self._open, self._since_refit = _Question(now, trigger, seen), 0
+        self._open, self._since_refit = _Question(now, trigger, seen, self._scheduler.settings), 0
         return brief
 
     def answer(self, plan: Plan | None, now: float) -> Decision | None:
         """Apply the plan for the brief that is out; None says that it failed. A refit is no decision."""
         assert self._open is not None, "no brief is out"
-        (asked_s, trigger, inputs), self._open = self._open, None
-        stale = now - asked_s > _STALE_AFTER_S or inputs.regime != self.observer.regimes.edges
-        if plan and not stale:
+        (asked_s, trigger, inputs, settings), self._open = self._open, None
+        outdated = inputs.regime != self.observer.regimes.edges or settings is not self._scheduler.settings
+        stale = outdated or now - asked_s > _STALE_AFTER_S
+        if plan and not stale and settings.learning:
             self._scheduler.kappas.adopt(plan.kappas)
-            for replica, outliers in zip(self._scheduler.replicas, plan.outliers, strict=True):
+            outliers = set[LatencySample]().union(*plan.outliers)  # replicas may have come or gone since
+            for replica in self._scheduler.replicas:
                 replica.recent.forget(outliers)
         if trigger is None:
             return None
@@ -116,11 +136,16 @@ class ControlLoop:
             after, reason = choose(before, plan.scores)
         if after is not before:
             self._scheduler.switch(after, now)
-            self.switches[after] += 1
-        self.decisions.append(
-            Decision(now, trigger, inputs, plan.scores if plan else {}, before, after, reason)
-        )
-        return self.decisions[-1]
+        scores = plan.scores if plan else {}
+        return self._note(Decision(now, trigger.cause, trigger.words, inputs, scores, before, after, reason))
+
+    def _note(self, decision: Decision) -> Decision:
+        if decision.after is not decision.before:
+            self.switches[decision.after] += 1
+            self.switches_by_cause[decision.after, decision.cause] += 1
+        self.decisions.append(decision)
+        self._order = decision.after
+        return decision
 
 
 def choose(current: OrderName, scores: dict[OrderName, Score]) -> tuple[OrderName, str]:

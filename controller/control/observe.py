@@ -69,6 +69,11 @@ class Observer:
         self.regimes = Regimes(settings.gate_sensitivity, now)
         self.arrivals: deque[Request] = deque(maxlen=_ARRIVALS_KEPT)
         self._scheduler = scheduler
+        self.reconfigure()
+
+    def reconfigure(self) -> None:
+        settings = self._scheduler.settings
+        self.regimes.set_sensitivity(settings.gate_sensitivity)
         self._tails = [_Tail(objective, settings.loosest_within_s) for objective in settings.objectives]
 
     def arrived(self, request: Request, now: float) -> None:
@@ -91,6 +96,7 @@ class Observer:
             covers = tail.objective.match.covers
             slow = sum(tail.is_slow(each, now) and covers(each.traits, each.audio_s) for each in oldest)
             slow_shares[tail.objective.name] = tail.slow_share(slow, now)
+        log_errors = (replica.recent.log_error for replica in scheduler.replicas if replica.up)
         return Observation(
             regime=self.regimes.edges,
             regime_age_s=now - regime.started_s,
@@ -104,7 +110,7 @@ class Observer:
             oldest_wait_s=now - waiting[oldest[0]] if oldest else 0.0,
             backlog_s=scheduler.backlog_s,
             slow_shares=slow_shares,
-            prediction_error=math.expm1(max((r.recent.log_error for r in scheduler.replicas), key=abs)),
+            prediction_error=math.expm1(max(log_errors, key=abs, default=0.0)),
         )
 
 

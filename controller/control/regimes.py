@@ -10,11 +10,19 @@ seeing a real change only in proportion.
 import math
 from dataclasses import dataclass, field
 
+from controller.control.cause import Cause, Trigger
+
 _THRESHOLD = 9.0
 _LOG_2 = math.log(2)
 _LEAST_SPREAD = 0.35  # of log durations; clips that are all alike must not make every small change a regime
 _MOST_SIGMAS = 3.0  # so that one long file is not a regime
 _DURATIONS_TO_COMPARE = 10
+_FINDINGS = (
+    Trigger(Cause.RATE_ROSE, "arrival rate rose"),
+    Trigger(Cause.RATE_FELL, "arrival rate fell"),
+    Trigger(Cause.CLIPS_LONGER, "clips got longer"),
+    Trigger(Cause.CLIPS_SHORTER, "clips got shorter"),
+)
 
 
 @dataclass(slots=True)
@@ -43,7 +51,7 @@ class Regime:
 
 @dataclass(slots=True)
 class _Test:
-    finding: str
+    finding: Trigger
     evidence: float = 0.0
     suspect: Regime = field(default_factory=lambda: Regime(0.0))  # the arrivals that the evidence is from
 
@@ -53,13 +61,17 @@ class Regimes:
         self.current = Regime(now)
         self.previous: Regime | None = None
         self.edges = 0
-        self.last_change = ""
-        self._threshold = _THRESHOLD / sensitivity
-        self._tests = [
-            _Test(finding)
-            for finding in ("arrival rate rose", "arrival rate fell", "clips got longer", "clips got shorter")
-        ]
+        self.last_edge: Trigger | None = None
+        self.set_sensitivity(sensitivity)
+        self._tests = [_Test(finding) for finding in _FINDINGS]
         self._last_arrival_s = now
+
+    @property
+    def last_change(self) -> str:
+        return self.last_edge.words if self.last_edge else ""
+
+    def set_sensitivity(self, sensitivity: float) -> None:
+        self._threshold = _THRESHOLD / sensitivity
 
     def arrived(self, audio_s: float, now: float) -> None:
         log_audio = math.log(max(audio_s, 0.01))
@@ -96,6 +108,6 @@ class Regimes:
     def _begin(self, test: _Test) -> None:
         self.previous, self.current = self.current, test.suspect
         self.edges += 1
-        self.last_change = test.finding
+        self.last_edge = test.finding
         for each in self._tests:
             each.evidence = 0.0

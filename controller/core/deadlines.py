@@ -79,11 +79,12 @@ class Deadlines:
                     cheapest.add(request.tokens)
                 if request.tokens > cheapest.tokens:
                     continue
-            tight = objective is self._tightest
+            tight = objective.within_s == self._tightest.within_s
             deadlines.append(Deadline(request.arrived_s + objective.allowance_s(request.audio_s), tight))
-            if tight and arriving:
-                self._count_tight(request)
-        if len(deadlines) == 1 and deadlines[0].tight:
+        tight_ones = sum(deadline.tight for deadline in deadlines)
+        if tight_ones and arriving:
+            self._count_tight(request)
+        if tight_ones == len(deadlines) > 0:
             # Having just missed its only deadline, it should not wait behind everything else.
             second_chance_s = _SECOND_CHANCE * self._tightest.allowance_s(request.audio_s)
             deadlines.append(Deadline(request.arrived_s + second_chance_s, tight=False))

@@ -33,6 +33,7 @@ class Request:
     skipped_audio_s: float = 0.0  # passed over as silence; below 0 when several channels cover one time
     tokens: float = 0.0  # its size: those predicted for the audio not yet dispatched
     windows_left: int = 0
+    sized_audio_s: float = 0.0  # what those two were worked out from
     deadlines: tuple[Deadline, ...] | None = None  # earliest first; None until it first queues
     outcome: Outcome | None = None
     ended_s: float = math.inf

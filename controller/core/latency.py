@@ -24,6 +24,15 @@ class LatencySample(NamedTuple):
     neighbour_tokens: float
     starts: float  # windows dispatched while it was in flight
 
+    def among(self, others: float, crowding: float) -> "LatencySample":
+        """As the engine saw it, with `others` more in flight and `crowding` times as many starting."""
+        return self._replace(
+            concurrency_at_start=self.concurrency_at_start + others,
+            concurrency_at_end=self.concurrency_at_end + others,
+            mean_concurrency=self.mean_concurrency + others,
+            starts=self.starts * crowding + crowding - 1,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class LatencyModel:

@@ -58,5 +58,6 @@ class Objective:
 # For a policy that states none.
 BUILT_IN_OBJECTIVES = (
     Objective("commands", percentile=95, within_s=2.0, match=Match(max_audio_s=5.0)),
+    Objective("live", percentile=95, within_s=2.0, match=Match(request_class="live")),
     Objective("everything", percentile=99, within_s=10.0, per_audio_second_s=0.05),
 )

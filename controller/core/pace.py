@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from controller.core.replica import Replica
+from controller.core.replica import Replica, ReplicaProfile
+from controller.core.settings import Settings
 
 
 class Pace(NamedTuple):
@@ -24,11 +25,13 @@ class Pace(NamedTuple):
 def pace_of(replicas: Sequence[Replica]) -> Pace:
     """Each replica counts by its share of the throughput."""
     serving = [replica for replica in replicas if replica.up] or replicas
-    rates = [1 / r.model.cost_s(r.mean_tokens, r.settled_limit) for r in serving]
+    serving = serving or [Replica(ReplicaProfile(), Settings())]  # a name may not have resolved yet
+    rates = [1 / replica.window_cost_s for replica in serving]
+    total_rate = sum(rates)
     window_cost_s = token_cost_s = window_service_s = token_service_s = 0.0
     for replica, rate in zip(serving, rates, strict=True):
-        model, limit, share = replica.model, replica.settled_limit, rate / sum(rates)
-        cost_s = [model.cost_s(tokens, limit) for tokens in (0, 1)]
+        model, limit, share = replica.model, replica.settled_limit, rate / total_rate
+        cost_s = [model.cost_s(tokens, limit) / replica.our_share for tokens in (0, 1)]
         service_s = [model.latency_s(tokens, limit, replica.mean_tokens) for tokens in (0, 1)]
         # Twice the share: a replica gets that share of the windows, and is that share of the pool.
         window_cost_s += share * share * cost_s[0]

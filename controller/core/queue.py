@@ -28,7 +28,7 @@ class Queue:
         self.order = settings.first_order
         self.waiting_since_s: OrderedDict[Request, float] = OrderedDict()  # longest wait first
         self.windows = 0  # still to go for the waiting requests, decoded or not
-        self.tokens = 0.0
+        self.tokens = self.audio_s = 0.0
         self._outlook = outlook
         self._tenant_weights = settings.tenant_weights
         self._rescue = Rescue(settings)
@@ -37,6 +37,13 @@ class Queue:
 
     def __len__(self) -> int:
         return len(self.waiting_since_s)
+
+    def reconfigure(self, settings: Settings, now: float) -> None:
+        self._tenant_weights, self._rescue = settings.tenant_weights, Rescue(settings)
+        for name, tenant in self._tenants.items():
+            tenant.weight = settings.tenant_weights.get(name, 1.0)
+        if self.order not in settings.orders:
+            self.reorder(settings.first_order, now)
 
     def add(self, request: Request, now: float) -> None:
         """Queue a request. One that was taken out by `lift` keeps the time that it has waited."""
@@ -99,3 +106,4 @@ class Queue:
         tenant.waiting += sign
         self.windows += sign * request.windows_left
         self.tokens = self.tokens + sign * request.tokens if self.windows else 0.0
+        self.audio_s = self.audio_s + sign * request.sized_audio_s if self.windows else 0.0

@@ -1,17 +1,23 @@
 """One backend as the core sees it: what it is running, how fast it is, and how much more it may take."""
 
+import math
 from dataclasses import dataclass, field
 
+from controller.core.breaker import Breaker, Fault
 from controller.core.ceiling import Ceiling
+from controller.core.company import Company
 from controller.core.fit import MIN_SAMPLES, RecentSamples, fit_latency
 from controller.core.jobs import Window
-from controller.core.latency import LatencyModel
+from controller.core.latency import LatencyModel, LatencySample
 from controller.core.limit import STARTING_LIMIT, Hurry, LearnedLimit
 from controller.core.meter import Meter
+from controller.core.settings import Settings
 
 _SAMPLES_KEPT = 150
 _SAMPLES_KEPT_PER_SLOT = 8
 _SIZE_MEMORY_WINDOWS = 50
+_LEAST_SHARE = 0.5  # of a learned limit that is ours however much others send, so that they cannot starve us
+_STALL_LATENCIES, _LEAST_STALL_S = 10.0, 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,26 +31,42 @@ class ReplicaProfile:
 
 
 class Replica:
-    def __init__(self, profile: ReplicaProfile, fixed_limit: int | None, *, learns: bool = True) -> None:
+    """Its model and learned limit describe the whole engine, other senders' windows included."""
+
+    def __init__(self, profile: ReplicaProfile, settings: Settings, *, learns: bool = True) -> None:
         self.up = True
-        self.running: dict[Window, float] = {}  # with the time of each dispatch
+        self.running: dict[Window, float] = {}  # with the time of each dispatch, oldest first
         self.recent = RecentSamples()
-        self._fixed_limit = fixed_limit
+        self.breaker = Breaker()
+        self.fitted = False  # its model comes from its own windows, in this run
+        self.last_dispatch = 0
+        self._settings = settings
         self._meter = Meter() if learns else None
-        self._dispatched = 0
-        self._since_fit = 0
+        self._company = Company()
+        self._others = 0.0  # windows that other senders have in flight
+        self._dispatched = self._since_fit = 0
+        self._silent_since_s = 0.0
         self.assume(profile)
 
     def assume(self, profile: ReplicaProfile) -> None:
         self.model = profile.model
         self.mean_tokens = profile.mean_tokens
         self._learned = LearnedLimit(profile.limit, Ceiling(profile.ceiling))
-        self.limit = self._fixed_limit or self._learned.value
+        self._update()
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings = settings
+        self._update()
 
     @property
     def settled_limit(self) -> float:
-        """The limit without its dither."""
-        return self._fixed_limit or self._learned.centre
+        """The limit without its dither, and without what others use of it."""
+        return min(self._settings.in_flight or self._learned.centre, self.breaker.cap)
+
+    @property
+    def our_share(self) -> float:
+        """Of the engine, when we fill our limit."""
+        return self.limit / (self.limit + self._others)
 
     @property
     def profile(self) -> ReplicaProfile:
@@ -52,8 +74,22 @@ class Replica:
             self.model, self._learned.centre, self._learned.ceiling.measured, self.mean_tokens
         )
 
+    def has_room(self, now: float) -> bool:
+        return self.up and len(self.running) + 1 <= self._most_running and now >= self.breaker.paused_until_s
+
+    def is_stalled(self, now: float) -> bool:
+        """It has answered nothing for far longer than its shortest window should take."""
+        if not self.running or not self.fitted or now - self._silent_since_s < _LEAST_STALL_S:
+            return False
+        tokens = min(window.tokens for window in self.running)
+        expected_s = self.model.latency_s(tokens, len(self.running) + self._others, self.mean_tokens)
+        return now - self._silent_since_s > _STALL_LATENCIES * expected_s
+
     def start(self, window: Window, now: float) -> None:
+        if not self.running:
+            self._silent_since_s = now
         self.running[window] = now
+        self.breaker.started(window)
         self._dispatched += 1
         memory = min(self._dispatched + 1, _SIZE_MEMORY_WINDOWS)
         self.mean_tokens += (window.tokens - self.mean_tokens) / memory
@@ -62,17 +98,53 @@ class Replica:
 
     def finish(self, window: Window, tokens: int | None, now: float, *, backlog: bool) -> bool:
         """Free the window's slot, and learn from it unless `tokens` is None. True if a refit is due."""
+        backlog |= self._settings.observing and len(self.running) > self.limit  # the queue is in the engine
         del self.running[window]
         if self._meter is None:
             return False
         sample = self._meter.stop(window, tokens or 0, now)
         if tokens is None:
             return False
+        self._silent_since_s = now
+        self.breaker.succeeded(window)
+        refit_due = self._settings.learning and self._learn(sample, backlog=backlog)
+        self._update()
+        return refit_due
+
+    def fail(self, window: Window, fault: Fault, now: float, *, is_last_up: bool) -> float:
+        """Free the window's slot. Returns the seconds for which to eject this replica, or 0."""
+        self.finish(window, None, now, backlog=False)
+        eject_s = 0.0
+        if fault is Fault.OVERLOADED:
+            self.breaker.refused(len(self.running), now)
+        else:
+            eject_s = self.breaker.failed(window, fault, now, is_last_up=is_last_up)
+        self._update()
+        return eject_s
+
+    def count_served(self, served: int, now: float) -> None:
+        """Take the server's own running total of answers, to see whether others use it too."""
+        self._company.count(served, self._dispatched - len(self.running), len(self.running), now)
+        if self._company.crowding == 1:
+            self._others = 0.0
+        self._update()
+
+    def refit(self, hurry: Hurry | None) -> None:
+        self._since_fit, self.fitted = 0, True
+        fit = fit_latency(self.recent.samples, self.mean_tokens)
+        self.model = fit.model
+        if self._settings.in_flight is None:
+            self._learned.retune(fit, hurry)
+        self._update()
+
+    def _learn(self, sample: LatencySample, *, backlog: bool) -> bool:
+        if (crowding := self._company.crowding) > 1:
+            self._others += (sample.mean_concurrency * (crowding - 1) - self._others) / (self.limit + 1)
+            sample = sample.among(self._others, crowding)
         slots = min(self.settled_limit, sample.mean_concurrency)
         self.recent.add(sample, self.model, keep=max(_SAMPLES_KEPT, int(_SAMPLES_KEPT_PER_SLOT * slots)))
-        if self._fixed_limit is None:
-            self._learned.count(backlog=backlog, alone=sample.mean_concurrency < 1.01)
-            self.limit = self._learned.value
+        if self._settings.in_flight is None:
+            self._learned.count(backlog=backlog, alone=sample.mean_concurrency - self._others < 1.01)
         if self.recent.follow_speed(self.model):
             return True
         self._since_fit += 1
@@ -80,9 +152,13 @@ class Replica:
         # With nothing waiting the limit is not in use, and the fit can be lazier.
         return samples >= MIN_SAMPLES and self._since_fit >= samples / (8 if backlog else 3)
 
-    def refit(self, hurry: Hurry | None) -> None:
-        self._since_fit = 0
-        fit = fit_latency(self.recent.samples, self.mean_tokens)
-        self.model = fit.model
-        if self._fixed_limit is None:
-            self._learned.retune(fit, hurry)
+    def _update(self) -> None:
+        settings, breaker = self._settings, self.breaker
+        whole = self._learned.value if settings.learning else round(self._learned.centre)
+        limit = settings.in_flight or max(math.ceil(_LEAST_SHARE * whole), round(whole - self._others))
+        if not settings.observing and breaker.cap > 2 * limit:
+            breaker.cap = math.inf
+        trusted = 1 if breaker.on_trial else breaker.cap
+        self.limit = int(min(limit, trusted))
+        self._most_running = trusted if settings.observing else self.limit
+        self.window_cost_s = self.model.cost_s(self.mean_tokens, self.settled_limit) / self.our_share

@@ -1,21 +1,26 @@
 """The core's one entry point. The daemon and the simulator are both drivers of this class.
 
 A driver admits a request, offers its windows as they are decoded, sends whatever `dispatch` returns,
-reports each window with `finish`, and ends the request. It calls `dispatch` after every change.
+reports each window with `finish` or `fail`, and ends the request. It calls `dispatch` after every change.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from controller.core.breaker import Fault
 from controller.core.deadlines import Deadlines
+from controller.core.demand import Demand
 from controller.core.jobs import WINDOW_AUDIO_S, Request, Window
 from controller.core.kappa import KappaKey, Kappas, TokenSample
+from controller.core.occupancy import Occupancy
 from controller.core.outcome import Outcome
 from controller.core.pace import pace_of
+from controller.core.pool import Pool, Verdict
+from controller.core.prospect import soonest_end_s
 from controller.core.queue import Queue
 from controller.core.replica import Replica, ReplicaProfile
-from controller.core.settings import Goal, OrderName, Settings, WhenFull
+from controller.core.settings import Goal, OrderName, Settings
 from controller.core.traits import Task
 
 _LEAST_TOKENS = 1e-3
@@ -34,7 +39,9 @@ class Scheduler:
         learns: bool = True,
     ) -> None:
         self.settings = settings
-        self.replicas = [Replica(profile, settings.in_flight, learns=learns) for profile in profiles]
+        self.replicas = [Replica(profile, settings, learns=learns) for profile in profiles]
+        self.pool = Pool(self.replicas, settings)
+        self.occupancy = Occupancy(settings)
         starting: dict[KappaKey, float] = {
             (language, Task.TRANSCRIBE): kappa for language, kappa in settings.starting_kappa.items()
         }
@@ -42,7 +49,7 @@ class Scheduler:
         self.pace = pace_of(self.replicas)
         self.deadlines = Deadlines(settings.objectives)
         self.queue = Queue(settings, self)
-        self.open_requests = 0
+        self._demand = Demand()
         self._admitted = 0
         self._learns = learns
         self._sized_with: dict[KappaKey, float] = {}
@@ -52,8 +59,17 @@ class Scheduler:
         return self.queue.order
 
     @property
-    def full(self) -> bool:
-        return self.open_requests >= self.settings.max_requests
+    def open_requests(self) -> int:
+        return self.occupancy.requests
+
+    @property
+    def queued_audio_s(self) -> float:
+        return self.queue.audio_s
+
+    @property
+    def capacity_per_s(self) -> float:
+        """Windows of the recent size that the replicas can serve."""
+        return sum(1 / replica.window_cost_s for replica in self.replicas if replica.up)
 
     @property
     def backlog_s(self) -> float:
@@ -63,23 +79,47 @@ class Scheduler:
     def tight_load(self, now: float) -> float:
         return self.pace.cost_s(*self.deadlines.tight_demand(now))
 
+    def load(self, now: float) -> float:
+        """The work offered in the last seconds, over capacity."""
+        return self._demand.load(self.pace, now)
+
+    def overloaded_s(self, now: float) -> float:
+        """For how long arrivals have outrun capacity; 0 unless that is longer than a burst."""
+        return self._demand.overloaded_s(self.pace, now)
+
+    def count_demand(self, request: Request | None, now: float, *, refused: bool) -> None:
+        """Call once for each arrival. None is one that was refused before its length was known."""
+        if request is not None and not request.windows_left:
+            self._size(request)
+        windows, tokens = (request.windows_left, request.tokens) if request else self._demand.typical
+        held_up = refused or all(len(it.running) >= it.limit for it in self.replicas if it.up)
+        self._demand.arrived(windows, tokens, self.pace, now, held_up=held_up)
+
+    def shortfall_s(self, request: Request, now: float) -> float:
+        """By how much a new request would at least miss its client's deadline. 0 if it may be on time."""
+        left_s = request.client_deadline_s - now
+        known = [replica for replica in self.replicas if replica.up and replica.fitted]
+        if left_s == math.inf or not known or self.settings.observing:
+            return max(0.0, -left_s)
+        self._size(request)
+        tokens = request.window_tokens
+        alone_s = min(replica.model.latency_s(tokens, 1, tokens) for replica in known)
+        if left_s > self.backlog_s + self.pace.cost_s(request.windows_left, request.tokens) + alone_s:
+            return 0.0  # the usual case, with no look at the queue
+        # The loop leaves FCFS when a queue builds, but no other order lightly.
+        orders = self.settings.orders if self.order is OrderName.FCFS else (self.order,)
+        end_s = soonest_end_s(request, self.queue.newest(_MOST_SCANNED), orders, self.pace, alone_s, now)
+        return max(0.0, end_s - request.client_deadline_s)
+
     def admit(self, request: Request, now: float) -> bool:
         """Take a request on, or end it as rejected when the queue is full."""
-        if self.full:
+        if not self.occupancy.has_room(request.audio_s):
             request.outcome, request.ended_s = Outcome.REJECTED, now
             return False
         self._admitted += 1
-        self.open_requests += 1
+        self.occupancy.add(request)
         request.serial = self._admitted
         return True
-
-    def shed_for(self, request: Request) -> Request | None:
-        """The request to put out of a full queue for this one: the longest not yet begun, if it is longer."""
-        if not self.full or self.settings.when_full is not WhenFull.SHED:
-            return None
-        unbegun = (each for each in self.queue.newest(_MOST_SCANNED) if not each.dispatched_audio_s)
-        longest = max(unbegun, key=lambda waiting: waiting.audio_s, default=request)
-        return longest if longest.audio_s > request.audio_s else None
 
     def offer(self, window: Window, now: float) -> None:
         request = window.request
@@ -98,6 +138,8 @@ class Scheduler:
 
     def revise(self, request: Request, audio_s: float, language: str | None, now: float) -> None:
         """Correct a request's provisional length, or give the language that was detected."""
+        if request.outcome is None:
+            self.occupancy.resize(request, audio_s)
         request.audio_s = audio_s
         request.traits = replace(request.traits, language=language)
         if request.ready:
@@ -110,13 +152,12 @@ class Scheduler:
 
     def dispatch(self, now: float) -> list[Window]:
         """Fill every free slot. Each window returned is in flight until `finish`."""
-        windows = []
-        while self.queue.waiting_since_s and (index := self._roomiest_replica()) is not None:
+        windows = list(self.pool.start_resends(now)) if self.pool.waiting else []
+        while self.queue.waiting_since_s and (index := self.pool.choose(now)) is not None:
             request = self.queue.pop(now)
             window = request.ready.popleft()
             window.tokens = window.audio_s * self.kappas.of(request.traits.language, request.traits.task)
-            window.replica = index
-            self.replicas[index].start(window, now)
+            self.pool.start(window, index, now)
             windows.append(window)
             request.dispatched_audio_s += window.audio_s
             if request.ready:
@@ -134,26 +175,35 @@ class Scheduler:
     ) -> None:
         """Free a window's slot, once the engine has let go of it.
 
-        `tokens` is None if it failed or was cancelled, and then teaches nothing. Output that was not
+        `tokens` is None if it was cancelled or invalid, and then teaches nothing. Output that was not
         `whole`, because it hit the token cap, teaches the engine's speed but not κ.
         """
         replica = self.replicas[window.replica]
+        self.pool.release(window, succeeded=tokens is not None)
         if replica.finish(window, tokens, now, backlog=bool(self.queue.waiting_since_s)):
             replica.refit(self.deadlines.hurry() if self.settings.goal is Goal.LATENCY else None)
             self.repace()
-        if self._learns and tokens is not None and whole and window.audio_s > 0:
+        if self._learns and self.settings.learning and tokens is not None and whole and window.audio_s > 0:
             traits = window.request.traits
             language = traits.language or language
             self.kappas.learn(language, traits.task, TokenSample(window.audio_s, tokens))
             for key in {(language, traits.task), (None, traits.task)}:
                 self._follow_kappa(key, now)
 
+    def fail(self, window: Window, fault: Fault, now: float, *, repeatable: bool = True) -> Verdict:
+        """Free the slot of a window that met a fault. Unless it is resent, the driver ends its request."""
+        request = window.request
+        in_time = now + self.pace.service_s(window.tokens) / 2 < request.client_deadline_s
+        return self.pool.fail(window, fault, now, wanted=repeatable and in_time and request.outcome is None)
+
     def end(self, request: Request, outcome: Outcome, now: float) -> bool:
         """End a request and drop its waiting windows. False if it had already ended."""
         if request.outcome is not None:
             return False
         request.outcome, request.ended_s = outcome, now
-        self.open_requests -= 1
+        self.occupancy.remove(request)
+        if self.pool.waiting:
+            self.pool.drop(request)
         if request.ready:
             self.queue.remove(request)
             request.ready.clear()
@@ -161,6 +211,8 @@ class Scheduler:
 
     def overdue(self, now: float) -> Request | None:
         """A request whose next window has waited `max_wait`, for the driver to end."""
+        if self.pool.waiting and (resent := self.pool.overdue(now)):
+            return resent
         for request, since_s in self.queue.waiting_since_s.items():
             return request if now >= since_s + self.settings.max_wait_s else None
         return None
@@ -168,17 +220,29 @@ class Scheduler:
     def switch(self, order: OrderName, now: float) -> None:
         self.queue.reorder(order, now)
 
+    def reconfigure(self, settings: Settings, now: float) -> None:
+        """Apply a new policy. Requests already here keep their places and their deadlines."""
+        if settings.objectives != self.settings.objectives:
+            self.deadlines = Deadlines(settings.objectives)
+        self.settings = self.pool.settings = self.occupancy.settings = settings
+        for replica in self.replicas:
+            replica.reconfigure(settings)
+        self.repace()
+        self.queue.reconfigure(settings, now)
+
+    def add_replica(self) -> Replica:
+        """It starts down, with the profile of a sibling, which is the best guess for a stranger."""
+        sibling = max(self.replicas, key=lambda replica: (replica.fitted, replica.up), default=None)
+        replica = Replica(
+            sibling.profile if sibling else ReplicaProfile(), self.settings, learns=self._learns
+        )
+        replica.up = False
+        self.replicas.append(replica)
+        return replica
+
     def repace(self) -> None:
         """Call when a replica has come, gone or been given a new profile."""
         self.pace = pace_of(self.replicas)
-
-    def _roomiest_replica(self) -> int | None:
-        roomiest, least_share = None, 1.0
-        for index, replica in enumerate(self.replicas):
-            share = len(replica.running) / replica.limit
-            if share < least_share and replica.up:
-                roomiest, least_share = index, share
-        return roomiest
 
     def _enqueue(self, request: Request, now: float) -> None:
         self._size(request)
@@ -187,7 +251,7 @@ class Scheduler:
         self.queue.add(request, now)
 
     def _size(self, request: Request) -> None:
-        audio_s = request.remaining_audio_s
+        audio_s = request.sized_audio_s = request.remaining_audio_s
         kappa = self.kappas.of(request.traits.language, request.traits.task)
         request.tokens = max(_LEAST_TOKENS, audio_s * kappa)
         request.windows_left = math.ceil(audio_s / WINDOW_AUDIO_S) or 1

@@ -184,7 +184,7 @@ class Policy(Section):
         description="`observe` forwards everything at once, and reports what the policy would have done.",
     )
     objectives: Annotated[tuple[ObjectivePolicy, ...], WrapValidator(distinct_names("objective"))] = Field(
-        (), description="Latency objectives. With none, the built-in pair applies."
+        (), description="Latency objectives. With none, the built-in ones apply."
     )
     order: Annotated[Literal["adaptive"] | OrderName, one_of("adaptive", OrderName)] = Field(
         "adaptive", description="Pins the order of the queue, or lets the control loop choose it."

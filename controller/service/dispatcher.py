@@ -1,41 +1,27 @@
 """Drives the core with real time and real backends. It is the only way to a backend."""
 
 import asyncio
-import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Protocol
 
-from controller.backends.backend import (
-    Backend,
-    BackendError,
-    BackendUnavailableError,
-    Capabilities,
-    Finish,
-    InvalidWindowError,
-    WindowQuery,
-    WindowReply,
-)
+from controller.backends.backend import Backend, Capabilities
 from controller.core.jobs import Request, Window
 from controller.core.outcome import Outcome
 from controller.core.replica import ReplicaProfile
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings, WhenFull
 from controller.core.traits import Traits
+from controller.service.calls import Calls
 from controller.service.failure import RequestError
-from controller.service.health import Health
+from controller.service.fleet import Fleet
 from controller.service.lobby import Lobby
+from controller.service.refusals import Refusals
 from controller.service.ticket import Ticket
 
-log = logging.getLogger(__name__)
-
-_WINDOW_TIMEOUT_S = 600.0
-_RETRY_AFTER_S = (1.0, 60.0)  # the least and the most that is advised
-_HUNG_UP = "The client hung up."
-_STOPPING = "The server is stopping."
+_PATROL_S = 0.05  # how late a timeout can be
 
 
 class Watcher(Protocol):
@@ -48,21 +34,27 @@ class Watcher(Protocol):
 class Dispatcher:
     def __init__(self, settings: Settings, backends: Sequence[Backend]) -> None:
         self.scheduler = Scheduler(settings, [ReplicaProfile()] * len(backends))
-        self.health = [Health(backend, self._follow_health) for backend in backends]
+        self.fleet = Fleet(self.scheduler, backends, self._follow_health)
+        self.health, self.add, self.retire = self.fleet.members, self.fleet.add, self.fleet.retire
+        self._calls = Calls(self.scheduler, self.fleet, self._end, self._dispatch)
+        self.retries, self.on_reply = self._calls.retries, self._calls.on_reply
+        self.guards: list[Callable[[Request], None]] = []  # each may refuse a request with a RequestError
         self.watchers: list[Watcher] = []
         self.on_first_backend: Callable[[Backend], None] = lambda _: None  # before anything is dispatched
+        self.on_drain: list[Callable[[], None]] = []
         self.draining = False
+        self._stopped = False
         self._found: Backend | None = None
+        self._refusals = Refusals(self.scheduler)
         self._tickets: dict[Request, Ticket] = {}
-        self._lobby = Lobby(self._free_places)
-        self._tasks: set[asyncio.Task[object]] = set()
-        self._expiry: asyncio.TimerHandle | None = None
-        self._empty = asyncio.Event()
-        self._follow_health()
+        self._lobby = Lobby(self._enter_if_room)
+        self._drain_holds = 0
+        self._idle = asyncio.Event()
+        self._next_patrol: asyncio.TimerHandle | None = None
 
     @property
     def ready(self) -> bool:
-        return not self.draining and any(health.up for health in self.health)
+        return not self.draining and self.fleet.any_up
 
     @property
     def capabilities(self) -> Capabilities:
@@ -72,196 +64,194 @@ class Dispatcher:
 
     @property
     def model(self) -> str:
-        return (self._found or self.health[0].backend).model
+        backend = self._found or next((member.backend for member in self.health), None)
+        return backend.model if backend else ""
 
     def kappa(self, traits: Traits) -> float:
         return self.scheduler.kappas.of(traits.language, traits.task)
 
+    def unready(self) -> RequestError:
+        if self.draining:
+            return self._refusals.stopping()
+        troubles = (member.trouble for member in self.health if member.trouble)
+        return self._refusals.no_backend(next(troubles, "its name resolves to no address."))
+
     async def start(self) -> None:
-        """Probe every backend, and go on watching them. Those that are down are waited for."""
-        await asyncio.gather(*(health.probe() for health in self.health))
-        self._tasks.update(asyncio.create_task(health.watch()) for health in self.health)
+        await self.fleet.start()
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.scheduler.reconfigure(settings, time.monotonic())
+        self._lobby.call_next()
+        self._dispatch()
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and give those already accepted this long to finish."""
-        self.draining = True
-        self._lobby.call_next()
-        if self._tickets:
-            self._empty.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._empty.wait(), timeout_s)
+        if not self.draining:
+            self.draining = True
+            for listener in self.on_drain:
+                listener()
+        self._lobby.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._tickets or self._drain_holds:
+                    self._idle.clear()
+                    await self._idle.wait()
+        self._stopped = True
+        self._lobby.clear()
         for request in list(self._tickets):
-            self._end(request, self._refusal(Outcome.UNAVAILABLE, _STOPPING))
+            self._end(request, self._refusals.stopping())
+
+    @contextmanager
+    def holding_drain(self) -> Iterator[None]:
+        """For work that was accepted before it had a request, such as an upload or a live stream."""
+        self._drain_holds += 1
+        try:
+            yield
+        finally:
+            self._drain_holds -= 1
+            self._idle.set()
 
     async def close(self) -> None:
         await self.drain(0)
-        if self._expiry:
-            self._expiry.cancel()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(health.backend.close() for health in self.health))
+        await self._calls.close()
+        await self.fleet.close()
+        if self._next_patrol:
+            self._next_patrol.cancel()
+
+    def check_room(self, traits: Traits) -> None:
+        """Raise what `admit` would raise for even the shortest audio, so that none need be read."""
+        if not self.ready:
+            raise self.unready()
+        occupancy, now = self.scheduler.occupancy, time.monotonic()
+        if not (
+            occupancy.has_room(0.0) or self._may_wait() or occupancy.giving_way_to(Request(now, 0.0, traits))
+        ):
+            self.scheduler.count_demand(None, now, refused=True)
+            raise self._refusals.no_room()
 
     @asynccontextmanager
     async def admit(
-        self, traits: Traits, audio_s: float, *, deadline_s: float = math.inf
+        self,
+        traits: Traits,
+        audio_s: float,
+        *,
+        deadline_s: float = math.inf,
+        arrived_s: float | None = None,
+        during_drain: bool = False,
     ) -> AsyncIterator[Ticket]:
-        """Hold a place in the queue. Leaving the block ends the request, exactly once."""
-        request = Request(time.monotonic(), audio_s, traits, deadline_s)
-        if self.scheduler.settings.when_full is WhenFull.WAIT:
-            await self._wait_for_room(request)
-        ticket = self._enter(request)
-        ending = RequestError(Outcome.FAILED, "The request failed.")
+        """Hold a place in the queue. Leaving the block ends the request, exactly once.
+
+        Times are the monotonic clock's. `during_drain` is for work that `holding_drain` covers.
+        """
+        request = Request(time.monotonic() if arrived_s is None else arrived_s, audio_s, traits, deadline_s)
+        ending, alarm = RequestError(Outcome.FAILED, "The request failed."), None
         try:
+            ticket = await self._take_place(request, during_drain)
+            if deadline_s < math.inf:
+                left_s = deadline_s - time.monotonic()
+                alarm = asyncio.get_running_loop().call_later(left_s, self._miss_deadline, request)
             yield ticket
             ending = RequestError(Outcome.COMPLETED, "The request has already ended.")
         except RequestError as error:
             ending = error
             raise
         except (asyncio.CancelledError, ConnectionError, GeneratorExit):
-            ending = RequestError(Outcome.CANCELLED, _HUNG_UP)
+            ending = RequestError(Outcome.CANCELLED, "The client hung up.")
             raise
         finally:
-            self._end(request, ending)
+            if alarm:
+                alarm.cancel()
+            if request.serial:
+                self._end(request, ending)
+            else:
+                self._turn_away(request, ending.outcome)
 
     def offer(self, window: Window) -> None:
-        now = time.monotonic()
-        first = window.request.deadlines is None
+        request, now = window.request, time.monotonic()
+        first = request.deadlines is None
         self.scheduler.offer(window, now)
         if first:
+            self.scheduler.count_demand(request, now, refused=False)
             for watcher in self.watchers:
-                watcher.arrived(window.request, now)
+                watcher.arrived(request, now)
         self._dispatch()
 
-    async def _wait_for_room(self, request: Request) -> None:
-        if self._lobby.full:
-            raise self._turn_away(request, self._no_room())
-        try:
-            has_room = await self._lobby.wait(self.scheduler.settings.max_wait_s)
-        except asyncio.CancelledError:
-            self._turn_away(request, RequestError(Outcome.CANCELLED, _HUNG_UP))
-            raise
-        if not has_room:
-            raise self._turn_away(request, self._waited_too_long())
+    async def _take_place(self, request: Request, during_drain: bool) -> Ticket:
+        if self._stopped or not self.fleet.any_up or (self.draining and not during_drain):
+            raise self.unready()
+        for guard in self.guards:
+            guard(request)
+        if shortfall_s := self.scheduler.shortfall_s(request, time.monotonic()):
+            raise self._refusals.cannot_be_on_time(shortfall_s)
+        displaced = self.scheduler.occupancy.giving_way_to(request)
+        for other in displaced:
+            self._end(other, self._refusals.displaced(), call_next=False)
+        if (displaced or not self._lobby) and self._enter_if_room(request):
+            return self._tickets[request]
+        if not self._may_wait():
+            raise self._refusals.no_room()
+        left_s, max_wait_s = request.client_deadline_s - time.monotonic(), self.scheduler.settings.max_wait_s
+        await self._lobby.wait(request, min(left_s, max_wait_s))
+        if ticket := self._tickets.get(request):
+            return ticket
+        if self.draining:
+            raise self._refusals.stopping()
+        if request.serial:  # let in, and put out again before it woke
+            raise self._refusals.displaced()
+        raise self._refusals.deadline_passed() if left_s < max_wait_s else self._refusals.waited_too_long()
 
-    def _free_places(self) -> float:
-        """While draining, everyone is let through, to be told so."""
-        return (
-            math.inf if self.draining else self.scheduler.settings.max_requests - self.scheduler.open_requests
-        )
+    def _may_wait(self) -> bool:
+        return self.scheduler.settings.when_full is WhenFull.WAIT and not self._lobby.full
 
-    def _enter(self, request: Request) -> Ticket:
-        if not self.ready:
-            raise self._turn_away(request, self.unready())
-        if longer := self.scheduler.shed_for(request):
-            message = "The queue is full, and this request was put out to make room for a shorter one."
-            self._end(longer, self._refusal(Outcome.SHED, message))
-        if not self.scheduler.admit(request, time.monotonic()):
-            raise self._turn_away(request, self._no_room())
-        ticket = self._tickets[request] = Ticket(self, request)
-        return ticket
+    def _enter_if_room(self, request: Request) -> bool:
+        if self.scheduler.occupancy.has_room(request.audio_s):
+            self.scheduler.admit(request, time.monotonic())
+            self._tickets[request] = Ticket(self, request)
+        return request in self._tickets
 
-    def _turn_away(self, request: Request, error: RequestError) -> RequestError:
+    def _turn_away(self, request: Request, outcome: Outcome) -> None:
         """It never reached the queue, but it was load, and it counts against the objectives."""
-        request.outcome, request.ended_s = error.outcome, time.monotonic()
+        request.outcome, request.ended_s = outcome, time.monotonic()
+        self.scheduler.count_demand(request, request.ended_s, refused=outcome is not Outcome.UNAVAILABLE)
         for watcher in self.watchers:
             watcher.arrived(request, request.ended_s)
             watcher.ended(request)
-        return error
+
+    def _miss_deadline(self, request: Request) -> None:
+        self._end(request, self._refusals.deadline_passed())
 
     def _dispatch(self) -> None:
         for window in self.scheduler.dispatch(time.monotonic()):
-            ticket = self._tickets[window.request]
-            call = asyncio.create_task(_call(self.health[window.replica].backend, window.payload.query))
-            # A callback runs exactly once, even for a task that is cancelled before it begins.
-            call.add_done_callback(partial(self._returned, ticket, window))
-            self._tasks.add(call)
-            ticket.sent(window, call)
-        if self._expiry is None and (waits := self.scheduler.queue.waiting_since_s):
-            left_s = next(iter(waits.values())) + self.scheduler.settings.max_wait_s - time.monotonic()
-            self._expiry = asyncio.get_running_loop().call_later(max(left_s, 0.001), self._expire)
+            self._calls.send(window, self._tickets[window.request])
+        if self._next_patrol is None and (self._tickets or self._calls):
+            self._next_patrol = asyncio.get_running_loop().call_later(_PATROL_S, self._patrol)
 
-    def _returned(self, ticket: Ticket, window: Window, call: asyncio.Task[WindowReply]) -> None:
-        self._tasks.discard(call)
-        error = None if call.cancelled() else call.exception()
-        reply = None if call.cancelled() or error else call.result()
-        ticket.returned(window, reply)
-        now = time.monotonic()
+    def _patrol(self) -> None:
+        self._next_patrol, now = None, time.monotonic()
         try:
-            if reply is None:
-                self.scheduler.finish(window, now, None)
-                self._end(window.request, self._failure(window, error))
-            else:
-                whole = reply.finish is Finish.STOP
-                self.scheduler.finish(window, now, reply.tokens, language=reply.language, whole=whole)
+            while request := self.scheduler.overdue(now):
+                self._end(request, self._refusals.waited_too_long())
+            self._calls.patrol(now)
         finally:
-            self._dispatch()  # a fault in learning must not stop the queue
+            self._dispatch()
 
-    def _failure(self, window: Window, error: BaseException | None) -> RequestError:
-        if isinstance(error, BackendUnavailableError):
-            self.health[window.replica].suspect(str(error))
-            return self._refusal(Outcome.UNAVAILABLE, str(error))
-        if isinstance(error, InvalidWindowError):
-            return RequestError(Outcome.INVALID, str(error))
-        if isinstance(error, BackendError):
-            return RequestError(Outcome.FAILED, str(error))
-        if error is not None:
-            log.error("a call to %s went wrong", self.health[window.replica].backend.address, exc_info=error)
-        return RequestError(Outcome.FAILED, "The call to the backend went wrong.")
-
-    def _expire(self) -> None:
-        self._expiry = None
-        while request := self.scheduler.overdue(time.monotonic()):
-            self._end(request, self._waited_too_long())
-        self._dispatch()
-
-    def _end(self, request: Request, ending: RequestError) -> None:
+    def _end(self, request: Request, ending: RequestError, *, call_next: bool = True) -> None:
         if not self.scheduler.end(request, ending.outcome, time.monotonic()):
             return
         ticket = self._tickets.pop(request)
         ticket.close(ending)
-        for window, call in ticket.calls.items():
-            # A stock model runs on regardless, so its slot is not free until it replies.
-            if self.health[window.replica].backend.capabilities.cancels:
-                call.cancel()
+        self._calls.abandon(ticket)
+        if call_next:
+            self._lobby.call_next()
+        self._idle.set()
         for watcher in self.watchers:
             watcher.ended(request)
-        self._lobby.call_next()
-        if not self._tickets:
-            self._empty.set()
 
     def _follow_health(self) -> None:
-        for replica, health in zip(self.scheduler.replicas, self.health, strict=True):
-            replica.up = health.up
-            if health.up and self._found is None:
-                self._found = health.backend
-                self.on_first_backend(health.backend)
+        up = [member.backend for member in self.health if member.up]
+        if up and self._found not in up:
+            if self._found is None:
+                self.on_first_backend(up[0])
+            self._found = up[0]
         self.scheduler.repace()
         self._dispatch()
-
-    def unready(self) -> RequestError:
-        if self.draining:
-            return self._refusal(Outcome.UNAVAILABLE, _STOPPING)
-        return self._refusal(Outcome.UNAVAILABLE, f"No backend is up: {self.health[0].trouble}")
-
-    def _no_room(self) -> RequestError:
-        limit = self.scheduler.settings.max_requests
-        return self._refusal(Outcome.REJECTED, f"The queue is full, at {limit} requests.")
-
-    def _waited_too_long(self) -> RequestError:
-        wait_s = self.scheduler.settings.max_wait_s
-        return self._refusal(Outcome.EXPIRED, f"The request waited {wait_s:g} s for a backend (max_wait).")
-
-    def _refusal(self, outcome: Outcome, message: str) -> RequestError:
-        least_s, most_s = _RETRY_AFTER_S
-        return RequestError(
-            outcome, message, retry_after_s=max(least_s, min(self.scheduler.backlog_s, most_s))
-        )
-
-
-async def _call(backend: Backend, query: WindowQuery) -> WindowReply:
-    try:
-        async with asyncio.timeout(_WINDOW_TIMEOUT_S):
-            return await backend.transcribe(query)
-    except TimeoutError:
-        raise BackendError(f"The backend did not answer within {_WINDOW_TIMEOUT_S:g} s.") from None

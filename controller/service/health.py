@@ -1,61 +1,100 @@
-"""Watches whether one backend is up."""
+"""Watches whether one backend is up, and whether others use it too."""
 
 import asyncio
-import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from controller.backends.backend import Backend, BackendError, UnsuitableModelError
+from controller.core.replica import Replica
 
 log = logging.getLogger(__name__)
 
 _PROBE_WHILE_DOWN_S = 0.5
-_PROBE_WHILE_UP_S = 3.0
+_PROBE_WHILE_BUSY_S = 1.0
+_PROBE_WHILE_IDLE_S = 3.0
 
 
 class Health:
-    def __init__(self, backend: Backend, on_change: Callable[[], None]) -> None:
+    def __init__(self, backend: Backend, replica: Replica, on_change: Callable[[], None]) -> None:
         self.backend = backend
-        self.up = False
+        self.replica = replica
         self.trouble = "not asked yet"
+        self.down_since_s = math.inf
+        self.ejections = 0  # times that it went from up to down, for any cause
+        self.retiring = False  # it gets nothing more, and leaves when its windows have returned
         self._on_change = on_change
-        self._suspected = asyncio.Event()
+        self._ejected_until_s = -math.inf
+        self._ejected = asyncio.Event()
+        replica.up = False
+
+    @property
+    def up(self) -> bool:
+        return self.replica.up
 
     async def probe(self) -> None:
         """Ask once. Raises UnsuitableModelError, which no amount of waiting would cure at start."""
+        asked_s = time.monotonic()
         try:
             await self.backend.probe()
         except BackendError as error:
             self._set(str(error))
         else:
-            self._set("")
+            if asked_s >= self._ejected_until_s:  # or the answer is older than the trouble
+                self._set("")
 
     async def watch(self) -> None:
         while True:
-            if self.up:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._suspected.wait(), _PROBE_WHILE_UP_S)
-            if not self.up:
-                await asyncio.sleep(_PROBE_WHILE_DOWN_S)
-            self._suspected.clear()
             try:
+                await self._rest()
                 await self.probe()
+                await self._count_served()
             except UnsuitableModelError as error:
                 self._set(str(error))
             except Exception:  # if this loop ended, a backend that is down would stay down
                 log.exception("asking backend %s whether it is ready went wrong", self.backend.address)
 
-    def suspect(self, trouble: str) -> None:
-        """Send nothing more until a probe succeeds, or the whole queue would fail against it at once."""
+    def eject(self, trouble: str, for_s: float = 0.0) -> None:
+        """Send nothing more for this long, and then until a probe succeeds."""
+        self._ejected_until_s = max(self._ejected_until_s, time.monotonic() + for_s)
+        self._ejected.set()
         self._set(trouble)
-        self._suspected.set()
+
+    def set_retiring(self, retiring: bool) -> None:
+        self.retiring = retiring
+        self.replica.up = not self.trouble and not retiring
+        self._on_change()
+
+    async def _rest(self) -> None:
+        self._ejected.clear()
+        if not self.trouble:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    _PROBE_WHILE_BUSY_S if self.replica.running else _PROBE_WHILE_IDLE_S
+                ):
+                    await self._ejected.wait()
+        if self.trouble:
+            await asyncio.sleep(max(_PROBE_WHILE_DOWN_S, self._ejected_until_s - time.monotonic()))
+
+    async def _count_served(self) -> None:
+        if (
+            self.up
+            and hasattr(self.backend, "served")
+            and (served := await self.backend.served()) is not None
+        ):
+            self.replica.count_served(served, time.monotonic())
 
     def _set(self, trouble: str) -> None:
         if trouble == self.trouble:
             return
-        self.trouble, self.up = trouble, not trouble
-        if self.up:
+        if not trouble:
+            self.down_since_s = math.inf
             log.info("backend %s is up, with model %s", self.backend.address, self.backend.model)
         else:
+            self.ejections += not self.trouble
+            self.down_since_s = min(self.down_since_s, time.monotonic())
             log.warning("backend %s is down: %s", self.backend.address, trouble)
-        self._on_change()
+        self.trouble = trouble
+        self.set_retiring(self.retiring)

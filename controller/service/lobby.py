@@ -1,41 +1,41 @@
 """Where senders wait for room in a full queue, under `when_full: wait`."""
 
 import asyncio
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
+
+from controller.core.jobs import Request
 
 MOST_WAITING = 10_000
 
 
 class Lobby:
-    """First come, first served. A place is held for the sender who is woken, or a newcomer would take it."""
+    """First come, first served. A sender is let in before it wakes, or a newcomer would take its place."""
 
-    def __init__(self, free_places: Callable[[], float]) -> None:
-        self._free_places = free_places
-        self._turns: deque[asyncio.Future[None]] = deque()
-        self._held = 0
+    def __init__(self, let_in: Callable[[Request], bool]) -> None:
+        self._let_in = let_in
+        self._turns: OrderedDict[Request, asyncio.Future[None]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._turns)
 
     @property
     def full(self) -> bool:
         return len(self._turns) >= MOST_WAITING
 
-    async def wait(self, timeout_s: float) -> bool:
-        """True when there is a place, which the caller takes before it next awaits; False if none came."""
-        if not self._turns and self._free_places() > self._held:
-            return True
-        turn = asyncio.get_running_loop().create_future()
-        self._turns.append(turn)
+    async def wait(self, request: Request, timeout_s: float) -> None:
+        """Return when it has been let in, the lobby is cleared, or the time is up."""
+        turn = self._turns[request] = asyncio.get_running_loop().create_future()
         try:
             await asyncio.wait([turn], timeout=timeout_s)
         finally:
-            if turn.done():
-                self._held -= 1
-                asyncio.get_running_loop().call_soon(self.call_next)  # in case it does not take its place
-            else:
-                self._turns.remove(turn)
-        return turn.done()
+            if self._turns.pop(request, None):
+                self.call_next()  # a long recording may have held up short ones that fit
 
     def call_next(self) -> None:
-        while self._turns and self._free_places() > self._held:
-            self._held += 1
-            self._turns.popleft().set_result(None)
+        while self._turns and self._let_in(next(iter(self._turns))):
+            self._turns.popitem(last=False)[1].set_result(None)
+
+    def clear(self) -> None:
+        while self._turns:
+            self._turns.popitem(last=False)[1].set_result(None)

@@ -78,7 +78,7 @@ class _State(_Stored):
 class Memory:
     def __init__(self, scheduler: Scheduler, addresses: list[str], folder: Path) -> None:
         self._scheduler = scheduler
-        self._addresses = addresses
+        self._addresses = addresses  # the caller keeps it in step with the replicas
         self._folder = folder
         self._model = ""
         self._path: Path | None = None

@@ -16,6 +16,7 @@ class Services:
         self.gatekeeper = Gatekeeper(policy)
         self.intake = Intake(policy, dispatcher)
         self.ledger = Ledger()
+        self.live_sessions: set[object] = set()  # open realtime connections
         self.pools = DecodePools(policy.current.audio.decode_threads)
         self.transcriber = Transcriber(dispatcher, self.pools, policy)
 

@@ -28,6 +28,10 @@ class Steering:
     def ended(self, request: Request) -> None:
         self.loop.ended(request)
 
+    def reconfigure(self) -> None:
+        if decision := self.loop.reconfigure(time.monotonic()):
+            self._record(decision)
+
     async def start(self) -> None:
         await self.planner.start()  # now, so that the first burst does not wait for its imports
         self._task = asyncio.create_task(self._steer())

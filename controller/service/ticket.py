@@ -28,6 +28,7 @@ class Ticket:
     def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
         self.request = request
         self.calls: dict[Window, asyncio.Task[WindowReply]] = {}  # its windows in flight
+        self.retries = 0  # times that one of its windows was sent again after a fault
         self._dispatcher = dispatcher
         self._unanswered: set[asyncio.Future[WindowReply]] = set()
         self._has_room = asyncio.Event()

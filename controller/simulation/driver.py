@@ -17,6 +17,8 @@ class Arrival(NamedTuple):
     audio_s: float
     traits: Traits
     tokens_per_s: float  # what its speech really holds; the core is not told
+    windows: int | None = None  # None: as few as hold it
+    skipped_audio_s: float = 0.0  # silence that is never sent, and holds no tokens
 
 
 class Controller(Protocol):
@@ -81,13 +83,13 @@ class Simulation:
             if self._controller:
                 self._controller.step(now)
 
-    def enqueue(self, request: Request, tokens_per_s: float, now: float) -> None:
+    def enqueue(self, request: Request, tokens_per_s: float, now: float, windows: int | None = None) -> None:
         """Admit a request, and offer all its audio that has not been dispatched."""
         self.requests.append(request)
         if not self.scheduler.admit(request, now):
             return
         audio_s = request.remaining_audio_s
-        windows = self._windows_out[request] = math.ceil(audio_s / WINDOW_AUDIO_S) or 1
+        windows = self._windows_out[request] = windows or math.ceil(audio_s / WINDOW_AUDIO_S) or 1
         tokens = max(1, round(tokens_per_s * audio_s / windows))
         for _ in range(windows):
             self.scheduler.offer(Window(request, audio_s / windows, tokens), now)
@@ -97,10 +99,10 @@ class Simulation:
             self.engines[window.replica].submit(window, window.payload, now)
 
     def _arrive(self, arrival: Arrival, now: float) -> None:
-        request = Request(now, arrival.audio_s, arrival.traits)
-        if longer := self.scheduler.shed_for(request):
-            self._end(longer, Outcome.SHED, now)
-        self.enqueue(request, arrival.tokens_per_s, now)
+        request = Request(now, arrival.audio_s, arrival.traits, skipped_audio_s=arrival.skipped_audio_s)
+        for displaced in self.scheduler.occupancy.giving_way_to(request):
+            self._end(displaced, Outcome.SHED, now)
+        self.enqueue(request, arrival.tokens_per_s, now, arrival.windows)
         if self._controller:
             self._controller.arrived(request, now)
             if request.outcome is not None:

@@ -44,8 +44,8 @@ def test_shedding_picks_the_longest_request_that_has_not_begun():
     scheduler = scheduler_with("fcfs", max_requests=3, when_full=WhenFull.SHED)
     _begun, longest, _short = (arrive(scheduler, audio_s) for audio_s in (600, 20, 2))
     scheduler.dispatch(0)
-    assert scheduler.shed_for(Request(0, 5)) is longest
-    assert scheduler.shed_for(Request(0, 25)) is None
+    assert scheduler.occupancy.giving_way_to(Request(0, 5)) == [longest]
+    assert scheduler.occupancy.giving_way_to(Request(0, 25)) == []
 
 
 def test_max_wait_counts_for_each_window_not_for_the_whole_request():

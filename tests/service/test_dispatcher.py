@@ -227,10 +227,10 @@ async def test_the_queue_waits_out_a_backend_that_goes_down():
     async with holding(backend) as dispatcher:
         lost, queued = await send(dispatcher, 3), await send(dispatcher, 4)
         backend.gate.set()
-        assert (await failure_of(lost)).outcome is Outcome.UNAVAILABLE
+        await until(lambda: not dispatcher.ready)
         assert "connection lost" in str(await failure_of(await send(dispatcher, 1)))
         backend.up, backend.respond = True, answer
-        await queued
+        await asyncio.gather(lost, queued)
 
 
 async def test_replicas_share_one_queue():

@@ -1,0 +1,58 @@
+"""What a client is told when the queue cannot serve it, and when to come back."""
+
+from controller.core.breaker import Fault
+from controller.core.outcome import Outcome
+from controller.core.scheduler import Scheduler
+from controller.service.failure import RequestError
+
+_LEAST_RETRY_AFTER_S, _MOST_RETRY_AFTER_S = 1.0, 60.0
+
+
+class Refusals:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def stopping(self) -> RequestError:
+        """Another daemon can take it at once, so this one's backlog is beside the point."""
+        return RequestError(
+            Outcome.UNAVAILABLE, "The server is stopping.", retry_after_s=_LEAST_RETRY_AFTER_S
+        )
+
+    def no_backend(self, trouble: str) -> RequestError:
+        return self._for_now(Outcome.UNAVAILABLE, f"No backend is up: {trouble}")
+
+    def no_room(self) -> RequestError:
+        settings = self._scheduler.settings
+        if self._scheduler.open_requests >= settings.max_requests:
+            bound = f"{settings.max_requests} requests (queue.max_requests)"
+        else:
+            bound = f"{settings.max_audio_s:g} s of audio (queue.max_audio)"
+        return self._for_now(Outcome.REJECTED, f"The queue is full, at {bound}.")
+
+    def displaced(self) -> RequestError:
+        message = "The queue is full, and this request was put out for one with a better claim to its place."
+        return self._for_now(Outcome.SHED, message)
+
+    def waited_too_long(self) -> RequestError:
+        wait_s = self._scheduler.settings.max_wait_s
+        return self._for_now(Outcome.EXPIRED, f"The request waited {wait_s:g} s for a backend (max_wait).")
+
+    def cannot_be_on_time(self, shortfall_s: float) -> RequestError:
+        message = f"The request would miss its deadline by at least {shortfall_s:.2f} s, so it was not begun."
+        return self._for_now(Outcome.REJECTED, message, "deadline_unreachable")
+
+    def deadline_passed(self) -> RequestError:
+        return self._for_now(Outcome.EXPIRED, "The request's deadline has passed.", "deadline_exceeded")
+
+    def after_fault(self, fault: Fault, cause: str, *, alone: bool) -> RequestError:
+        """For a window that will not be sent again."""
+        if fault is Fault.LOST and alone:
+            message = f"The backend went down each time that it was sent this audio, even alone. {cause}"
+            return RequestError(Outcome.FAILED, message, code="backend_crashed")
+        if fault is Fault.FAILED:
+            return RequestError(Outcome.FAILED, cause)
+        return self._for_now(Outcome.UNAVAILABLE, cause, "backend_timeout" if fault is Fault.HUNG else None)
+
+    def _for_now(self, outcome: Outcome, message: str, code: str | None = None) -> RequestError:
+        retry_after_s = max(_LEAST_RETRY_AFTER_S, min(self._scheduler.backlog_s, _MOST_RETRY_AFTER_S))
+        return RequestError(outcome, message, retry_after_s=retry_after_s, code=code)
