@@ -22,7 +22,7 @@ _KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket can set no h
 
 
 class UnknownCallerError(InvalidRequestError):
-    def __init__(self, message: str, right: Right) -> None:
+    def __init__(self, message: str, right: Right | None) -> None:
         super().__init__(message, code="invalid_api_key", status=401)
         # Basic makes a browser ask for the key.
         self.challenge = 'Basic realm="shortcue", charset="UTF-8"' if right is Right.MONITOR else "Bearer"
@@ -56,11 +56,12 @@ class Gatekeeper:
     def needs_keys(self) -> bool:
         return bool(self._owners)
 
-    def identify(self, headers: Mapping[str, str], right: Right = Right.TRANSCRIBE) -> Caller:
+    def identify(self, headers: Mapping[str, str], right: Right | None = Right.TRANSCRIBE) -> Caller:
         """`headers` must answer to names in lower case. Raises InvalidRequestError, with 401, 403 or 400."""
         tenant = self._owner(headers, right) if self._owners else self._tenants[DEFAULT_TENANT]
         rights = self._rights[tenant.name]
-        Caller(rights=rights).require(right)
+        if right is not None:
+            Caller(rights=rights).require(right)
         if self._header and Right.DELEGATE in rights:
             # A name that the policy lacks makes no new tenant, so labels and shares stay bounded.
             named = headers.get(self._header, "").strip()
@@ -73,7 +74,7 @@ class Gatekeeper:
         live_class = LIVE_CLASS if may_be_live else tenant.default_class
         return Caller(tenant.name, tenant.default_class, live_class, rights)
 
-    def _owner(self, headers: Mapping[str, str], right: Right) -> TenantPolicy:
+    def _owner(self, headers: Mapping[str, str], right: Right | None) -> TenantPolicy:
         keys = _keys_in(headers, basic=right is Right.MONITOR)
         for digest in map(digest_of, keys):
             # Every key is compared, so the time tells nothing of which one came close.

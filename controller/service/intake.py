@@ -30,6 +30,7 @@ class Intake:
         self.policy = policy
         self._dispatcher = dispatcher
         self._quotas = Quotas(policy.current.access, lambda: dispatcher.scheduler.backlog_s)
+        dispatcher.guards.append(self._quotas.guard)
         dispatcher.watchers.append(self._quotas)
         self._reconfigure(policy.current)
         policy.on_change(self._reconfigure)
@@ -45,6 +46,7 @@ class Intake:
     def check_room(self, traits: Traits) -> None:
         """Raise RequestError for a request that would be refused once it was read."""
         self._quotas.check(traits.tenant)
+        self._dispatcher.check_room(traits)
 
     @contextmanager
     def uploading(self, tenant: str) -> Iterator[None]:

@@ -15,7 +15,6 @@ from controller.backends.triton import TritonBackend
 from controller.backends.triton_tensors import pack
 from controller.core.settings import OrderName, Settings
 from controller.policy import Policy
-from controller.policy.grpc import GrpcPolicy
 from controller.service.dispatcher import Dispatcher
 from controller.service.live_policy import LivePolicy
 from controller.service.services import Services
@@ -41,6 +40,7 @@ class Opened:
     dispatcher: Dispatcher
     ended: list
     stub: object  # of the door, for asyncio
+    services: Services
 
     @property
     def outcomes(self):
@@ -56,18 +56,19 @@ class Opened:
 
 
 @asynccontextmanager
-async def door_to(server, model, *, settings=None, max_tokens=None, after=(), **policy):
+async def door_to(server, model, *, settings=None, max_tokens=None, after=(), access=None, **policy):
     """`after` has the addresses of replicas that come before `server`."""
     defaults = {"pinned_order": OrderName.SJF, "in_flight": 1}
     backends = [TritonBackend(each, model, max_tokens=max_tokens) for each in (*after, server.address)]
     dispatcher, ledger = Dispatcher(Settings(**defaults | (settings or {})), backends), Ledger()
     dispatcher.watchers.append(ledger)
-    door = KServeDoor(Services(LivePolicy(Policy(version=1, grpc=GrpcPolicy(**policy))), dispatcher))
+    services = Services(LivePolicy(Policy(version=1, grpc=policy, access=access)), dispatcher)
+    door = KServeDoor(services)
     try:
         await dispatcher.start()
         address = f"127.0.0.1:{await door.open('127.0.0.1', 0)}"
         async with stub_at(address) as stub:
-            yield Opened(address, dispatcher, ledger.requests, stub)
+            yield Opened(address, dispatcher, ledger.requests, stub, services)
     finally:
         await dispatcher.close()
         await door.close(0)

@@ -1,5 +1,6 @@
 """The gRPC server. Its handlers take and give bytes, so what is only passed on is never decoded."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -7,14 +8,19 @@ from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
-from tritonclient.grpc import service_pb2
 
-from controller.api.kserve.passthrough import INFERENCE, METHODS, Passthrough
+from controller.api.kserve.account import noting_the_end, open_entry
+from controller.api.kserve.headers import text_headers
+from controller.api.kserve.passthrough import HEALTH_CHECK, INFERENCE, METHODS, Passthrough, right_for
 from controller.api.kserve.routing import Router
-from controller.api.kserve.status import CallError
+from controller.api.kserve.status import CallError, ended_by
 from controller.api.kserve.stream import Stream
+from controller.api.kserve.tensors import parse_request
+from controller.api.kserve.whisper import WhisperCall
 from controller.backends.triton_channel import IS_FINAL
+from controller.service.entry import Entry
+from controller.service.failure import RequestError
+from controller.service.invalid import InvalidRequestError
 from controller.service.services import Services
 
 log = logging.getLogger(__name__)
@@ -26,11 +32,11 @@ _MAX_DETAILS_BYTES = 2000  # percent-encoded, they must fit the 8 KiB that a cli
 
 class KServeDoor:
     def __init__(self, services: Services) -> None:
-        dispatcher, policy = services.dispatcher, services.policy.current.grpc
-        self._passthrough = Passthrough(dispatcher, policy)
-        self._router = Router(dispatcher, policy, self._passthrough)
+        self._services = services
+        self._passthrough = Passthrough(services.dispatcher, services.policy)
+        self._router = Router(services, self._passthrough)
         options = {
-            "grpc.max_receive_message_length": min(policy.max_message, _GRPC_MAX_BYTES),
+            "grpc.max_receive_message_length": min(services.policy.current.grpc.max_message, _GRPC_MAX_BYTES),
             "grpc.max_send_message_length": _GRPC_MAX_BYTES,
             "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
             "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
@@ -60,19 +66,55 @@ class KServeDoor:
     async def close(self, grace_s: float) -> None:
         await self._server.stop(grace_s)
 
-    async def _pass_on(self, method: str, content: bytes, context: Any) -> bytes:
+    async def _pass_on(self, method: str, _: object, context: Any) -> bytes:
+        gatekeeper, headers = self._services.gatekeeper, text_headers(context)
+        if method == HEALTH_CHECK and gatekeeper.needs_keys:
+            return self._passthrough.own_health()
+        entry = open_entry(method.rpartition("/")[2], headers)
         async with _ending_in_status(context):
-            return await self._passthrough.answer(method, content, context)
+            try:
+                with noting_the_end(entry):
+                    caller = gatekeeper.identify(headers, None)
+                    entry.traits = caller.traits()
+                    content = await self._receive(context, entry)
+                    caller.require(right_for(method, content))
+                    return await self._passthrough.answer(method, content, context)
+            finally:
+                self._services.ledger.mention(entry, logging.INFO if entry.code else logging.DEBUG)
 
-    async def _infer(self, content: bytes, context: Any) -> bytes:
+    async def _infer(self, _: object, context: Any) -> bytes:
         """Unlike Triton, this also serves a Whisper that is decoupled, with its last response."""
+        headers = text_headers(context)
+        entry, is_passed_on = open_entry("ModelInfer", headers), False
         async with _ending_in_status(context):
-            call = self._router.whisper_call(service_pb2.ModelInferRequest.FromString(content), context)
-            if call is None:
-                return await self._passthrough.answer(f"{INFERENCE}ModelInfer", content, context)
-            await call.run(context.time_remaining())
-            call.answer.parameters.pop(IS_FINAL, None)
-            return bytes(call.answer.SerializeToString())
+            try:
+                with noting_the_end(entry):
+                    entry.traits = self._services.gatekeeper.identify(headers).traits()
+                    content = await self._receive(context, entry)
+                    with self._services.intake.holding_message(entry.traits.tenant, len(content)):
+                        call = self._router.whisper_call(parse_request(content), context, entry)
+                        if call is None:
+                            is_passed_on = True
+                            return await self._passthrough.answer(f"{INFERENCE}ModelInfer", content, context)
+                        del content  # or it would wait in the queue twice
+                        return await _last_response(call, context)
+            finally:
+                if not is_passed_on:
+                    self._services.ledger.record(entry)
+
+    async def _receive(self, context: Any, entry: Entry) -> bytes:
+        stall_s = self._services.policy.current.api.upload_stall
+        try:
+            with self._services.intake.uploading(entry.traits.tenant):
+                async with asyncio.timeout(stall_s):
+                    content = await context.read()
+        except TimeoutError:
+            message = f"The request did not arrive within {stall_s:g} s (api.upload_stall)."
+            raise InvalidRequestError(message, code="upload_stalled", status=408) from None
+        if content is grpc.aio.EOF:
+            raise InvalidRequestError("The call has no request, or one larger than grpc.max_message.")
+        entry.uploaded()
+        return bytes(content)
 
     async def _stream_infer(self, _: object, context: Any) -> None:
         async with _ending_in_status(context):
@@ -81,18 +123,24 @@ class KServeDoor:
 
 
 def _unary(handler: Any) -> Any:
-    return grpc.unary_unary_rpc_method_handler(handler)
+    """On the wire this is a unary method. But the handler reads the request, once it knows the caller."""
+    return grpc.stream_unary_rpc_method_handler(handler)
+
+
+async def _last_response(call: WhisperCall, context: Any) -> bytes:
+    await call.run(context.time_remaining())
+    call.answer.parameters.pop(IS_FINAL, None)
+    return bytes(call.answer.SerializeToString())
 
 
 @asynccontextmanager
 async def _ending_in_status(context: Any) -> AsyncIterator[None]:
     try:
         yield
-    except CallError as error:
+    except (CallError, RequestError) as failure:
+        error = failure if isinstance(failure, CallError) else ended_by(failure)
         details = error.status.details.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")
         await context.abort(error.status.code, details, error.trailers)
-    except DecodeError:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The request is not a message of this method.")
     except Exception:
         log.exception("a gRPC call went wrong")
         await context.abort(grpc.StatusCode.INTERNAL, "The server went wrong. Its log has the cause.")

@@ -7,16 +7,17 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2
 
-from controller.api.kserve.status import CallError, not_allowed
+from controller.api.kserve.headers import headers_for_triton
+from controller.api.kserve.status import from_triton, not_allowed
+from controller.api.kserve.tensors import parse_request
 from controller.backends.triton import TritonBackend
 from controller.backends.triton_channel import status_of
-from controller.backends.triton_relay import Headers
-from controller.policy.grpc import GrpcPolicy
+from controller.policy.access import Right
 from controller.service.dispatcher import Dispatcher
+from controller.service.live_policy import LivePolicy
 
 INFERENCE = "/inference.GRPCInferenceService/"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
-ERRORS_AS_STATUS = "triton_grpc_error"
 
 _QUESTIONS = ("ServerLive", "ServerReady", "ModelReady", "ServerMetadata", "ModelMetadata", "ModelConfig")
 _ADMIN = ("RepositoryIndex", "RepositoryModelLoad", "RepositoryModelUnload", "LogSettings", "TraceSetting")
@@ -29,47 +30,55 @@ METHODS = (
     HEALTH_CHECK,
     *(INFERENCE + name for name in (*_QUESTIONS, "ModelStatistics", *_ADMIN, *_SHARED_MEMORY)),
 )
-# `ready: false` is protobuf's default, so it is no bytes at all. The health service's is NOT_SERVING.
-_WHILE_DRAINING = {f"{INFERENCE}ServerReady": b"", f"{INFERENCE}ModelReady": b"", HEALTH_CHECK: b"\x08\x02"}
+_SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
+# `ready: false` is protobuf's default, so it is no bytes at all.
+_NOT_READY = {f"{INFERENCE}ServerReady": b"", f"{INFERENCE}ModelReady": b"", HEALTH_CHECK: _NOT_SERVING}
 
 
-def headers_of(context: Any) -> Headers:
-    """The client's own headers, such as a restricted protocol's key or a trace's parent."""
-    sent = context.invocation_metadata() or ()
-    return tuple((key, value) for key, value in sent if key != "user-agent" and not key.startswith("grpc-"))
+def right_for(method: str, content: bytes) -> Right:
+    name = method.rpartition("/")[2]
+    return Right.ADMINISTER if name in _SHARED_MEMORY or _is_admin(name, content) else Right.TRANSCRIBE
 
 
 class Passthrough:
-    def __init__(self, dispatcher: Dispatcher, policy: GrpcPolicy) -> None:
+    def __init__(self, dispatcher: Dispatcher, policy: LivePolicy) -> None:
         self._dispatcher = dispatcher
         self._policy = policy
-        backends = [health.backend for health in dispatcher.health]
-        self._tritons = [backend for backend in backends if isinstance(backend, TritonBackend)]
-        if len(self._tritons) != len(backends):
+        if len(self._tritons()) != len(dispatcher.health):
             raise ValueError("The gRPC door needs backends that are Triton servers.")
 
     def replicas(self) -> Sequence[TritonBackend]:
         """Those that are up, in the operator's order, so that a model with state keeps to the first.
 
-        With none up it is the first of all, where only Whisper may be missing.
+        With none up it is the first of all, where only Whisper may be missing. With none at all, it raises.
         """
-        healths = zip(self._tritons, self._dispatcher.health, strict=True)
-        return [triton for triton, health in healths if health.up] or self._tritons[:1]
+        if replicas := self._tritons(only_up=True) or self._tritons()[:1]:
+            return replicas
+        raise self._dispatcher.unready()
+
+    def _tritons(self, *, only_up: bool = False) -> list[TritonBackend]:
+        backends = (health.backend for health in self._dispatcher.health if health.up or not only_up)
+        return [backend for backend in backends if isinstance(backend, TritonBackend)]
+
+    def own_health(self) -> bytes:
+        """For a probe, which has no key."""
+        return _SERVING if self._dispatcher.ready else _NOT_SERVING
 
     async def answer(self, method: str, content: bytes, context: Any) -> bytes:
         """Raises CallError. What changes a server goes to every replica; the first one's reply is given."""
         name = method.rpartition("/")[2]
-        if self._dispatcher.draining and method in _WHILE_DRAINING:
-            return _WHILE_DRAINING[method]
+        if method in _NOT_READY and (self._dispatcher.draining or not self._dispatcher.health):
+            return _NOT_READY[method]
+        policy = self._policy.current.grpc
         replicas = self.replicas()[:1]
         if name in _SHARED_MEMORY:
-            if not self._policy.allow_shared_memory:
+            if not policy.allow_shared_memory:
                 raise not_allowed(name, "allow_shared_memory")
             replicas = self.replicas()
-        elif name in _ADMIN and not _only_reads_trace_settings(name, content):
-            if not self._policy.allow_admin:
+        elif _is_admin(name, content):
+            if not policy.allow_admin:
                 raise not_allowed(name, "allow_admin")
-            replicas = self._tritons  # one whose Whisper was unloaded is down, and must hear the load
+            replicas = self._tritons()  # one whose Whisper was unloaded is down, and must hear the load
         calls = (_call(replica, method, content, context) for replica in replicas)
         results = await asyncio.gather(*calls, return_exceptions=True)
         replies = []
@@ -82,16 +91,20 @@ class Passthrough:
     def open_stream(self, context: Any) -> Any:
         """A ModelStreamInfer call that takes and gives bytes."""
         method = self.replicas()[0].channel.connection().stream_stream(f"{INFERENCE}ModelStreamInfer")
-        return method(timeout=context.time_remaining(), metadata=headers_of(context))
+        return method(timeout=context.time_remaining(), metadata=headers_for_triton(context))
 
 
 async def _call(replica: TritonBackend, method: str, content: bytes, context: Any) -> bytes:
     send = replica.channel.connection().unary_unary(method)
     try:
-        return bytes(await send(content, timeout=context.time_remaining(), metadata=headers_of(context)))
+        return bytes(
+            await send(content, timeout=context.time_remaining(), metadata=headers_for_triton(context))
+        )
     except grpc.RpcError as error:
-        raise CallError(status_of(error)) from None
+        raise from_triton(status_of(error)) from None
 
 
-def _only_reads_trace_settings(name: str, content: bytes) -> bool:
-    return name == "TraceSetting" and not service_pb2.TraceSettingRequest.FromString(content).settings
+def _is_admin(name: str, content: bytes) -> bool:
+    if name == "TraceSetting":  # which also reads
+        return bool(parse_request(content, service_pb2.TraceSettingRequest).settings)
+    return name in _ADMIN

@@ -1,28 +1,35 @@
 """One client's ModelStreamInfer call. Its Whisper requests are queued one by one, and so may overtake."""
 
 import asyncio
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2
 
-from controller.api.kserve.passthrough import ERRORS_AS_STATUS, headers_of
+from controller.api.kserve.account import note_failure, noting_the_end, open_entry
+from controller.api.kserve.headers import ERRORS_AS_STATUS, text_headers
 from controller.api.kserve.routing import Router
-from controller.api.kserve.status import CallError
+from controller.api.kserve.status import CallError, fit_to_show, from_triton
+from controller.api.kserve.tensors import parse_request
 from controller.api.kserve.whisper import WhisperCall
 from controller.backends.triton_channel import IS_FINAL, WANTS_FINAL_MARKER, status_of
+from controller.service.entry import Entry
+from controller.service.failure import RequestError
 
 # Past this many requests unanswered, or replies unread, the stream is not read until there are fewer.
 _MAX_OPEN = 1024
+_ERROR_TAG = b"\x0a"  # of a response's first field, `error_message`
 
 
 class Stream:
     def __init__(self, router: Router, context: Any) -> None:
         self._router = router
         self._context = context
-        self._errors_close = dict(headers_of(context)).get(ERRORS_AS_STATUS) == "true"
+        self._services = router.services
+        self._headers = text_headers(context)
+        self._errors_close = self._headers.get(ERRORS_AS_STATUS) == "true"
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._room = asyncio.Semaphore(_MAX_OPEN)
         self._tasks = asyncio.TaskGroup()
@@ -32,6 +39,7 @@ class Stream:
 
     async def serve(self) -> None:
         """Return when the client has stopped sending and has every response. Raises CallError."""
+        self._identify()
         try:
             async with self._tasks:
                 writer = self._tasks.create_task(self._write())
@@ -49,12 +57,32 @@ class Stream:
             if self._upstream is not None:
                 self._upstream.cancel()
 
+    def _identify(self) -> Entry:
+        """Done for each request, so that a key that is withdrawn ends the stream. Raises CallError."""
+        entry = open_entry("ModelStreamInfer", self._headers)
+        with self._recording_refusal(entry):
+            entry.traits = self._services.gatekeeper.identify(self._headers).traits()
+        return entry
+
+    @contextmanager
+    def _recording_refusal(self, entry: Entry) -> Iterator[None]:
+        try:
+            yield
+        except (RequestError, CallError) as error:
+            failure = note_failure(entry, error)
+            self._services.ledger.record(entry)
+            raise failure from None
+
     async def _take(self, content: bytes) -> None:
         if self._outbox.qsize() > _MAX_OPEN:
             await self._outbox.join()
-        request = service_pb2.ModelInferRequest.FromString(content)
+        entry = self._identify()
+        entry.uploaded()
+        with self._recording_refusal(entry):
+            request = parse_request(content)
         try:
-            call = self._router.whisper_call(request, self._context)
+            with self._recording_refusal(entry):
+                call = self._router.whisper_call(request, self._context, entry)
         except CallError as error:
             await self._fail(request, error)
             return
@@ -63,17 +91,26 @@ class Stream:
             return
         await self._room.acquire()
         # Triton answers a model that is not decoupled in the order of its requests, and clients count on it.
-        task = self._start(self._answer(call, request, None if call.decoupled else self._last_in_order))
+        after = None if call.decoupled else self._last_in_order
+        task = self._start(self._answer(call, request, len(content), entry, after))
         task.add_done_callback(lambda _: self._room.release())
         self._last_in_order = task
 
-    async def _answer(self, call: WhisperCall, request: Any, after: asyncio.Task[None] | None) -> None:
+    async def _answer(
+        self, call: WhisperCall, request: Any, size_bytes: int, entry: Entry, after: asyncio.Task[None] | None
+    ) -> None:
         wants_marker = request.parameters.get(WANTS_FINAL_MARKER, service_pb2.InferParameter()).bool_param
         failure = None
         try:
-            await call.run(self._context.time_remaining(), self._send)
+            with (
+                noting_the_end(entry),
+                self._services.intake.holding_message(entry.traits.tenant, size_bytes),
+            ):
+                await call.run(self._context.time_remaining(), self._send)
         except CallError as error:
             failure = error
+        finally:
+            self._services.ledger.record(entry)
         if after is not None:
             await asyncio.wait([after])
         if failure is not None:
@@ -113,13 +150,21 @@ class Stream:
     async def _pass_back(self) -> None:
         try:
             async for content in self._upstream:
-                self._outbox.put_nowait(content)
+                self._outbox.put_nowait(_fit_to_show(content))
                 await self._outbox.join()
         except grpc.RpcError as error:
-            raise CallError(status_of(error)) from None
+            raise from_triton(status_of(error)) from None
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._tasks.create_task(work)
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
         return task
+
+
+def _fit_to_show(content: bytes) -> bytes:
+    if not content.startswith(_ERROR_TAG):
+        return content
+    response = service_pb2.ModelStreamInferResponse.FromString(content)
+    response.error_message = fit_to_show(response.error_message)
+    return bytes(response.SerializeToString())

@@ -1,7 +1,7 @@
 """Reads what the queue needs from a client's request, and takes a batch apart and together again.
 
-Nothing here refuses a request. One that cannot be read is queued at a guessed length, and gets
-Triton's own error.
+Only what is no message at all is refused. A request that cannot be read is queued at a guessed
+length, and gets Triton's own error.
 """
 
 import json
@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
 
@@ -19,11 +20,19 @@ from controller.backends.backend import MAX_WINDOW_SAMPLES, SAMPLE_RATE_HZ
 from controller.backends.triton_tensors import pack, unpack
 from controller.core.traits import Task, Traits
 from controller.languages import LANGUAGES
+from controller.service.invalid import InvalidRequestError
 
 _LANGUAGE_TOKEN = re.compile(r"<\|startoftranscript\|><\|([a-z]{2,3})\|>")
 _MAX_ROWS = 1024  # a shape is only a claim
 _MAX_TEXTS = 16 * _MAX_ROWS  # read, of one input
 _MAX_TEXT_BYTES = 64 * 2**10  # looked at, of a prefix or of OPTIONS
+
+
+def parse_request(content: bytes, kind: Any = service_pb2.ModelInferRequest) -> Any:
+    try:
+        return kind.FromString(content)
+    except DecodeError:
+        raise InvalidRequestError("The request is not a message of this method.") from None
 
 
 def uses_shared_memory(request: Any) -> bool:

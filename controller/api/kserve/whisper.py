@@ -1,9 +1,10 @@
 """A call to the Whisper model: it waits in the daemon's queue, and is then sent on as the client wrote it."""
 
 import asyncio
-import logging
+import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,11 @@ from controller.audio.windows import MAX_WINDOW, Window
 from controller.backends.spacing import is_unspaced
 from controller.backends.triton_relay import Headers, Relay, RelayedQuery
 from controller.backends.triton_tensors import Layout, read_texts
-from controller.core.outcome import Outcome
-from controller.service.dispatcher import Dispatcher
+from controller.service.entry import Entry
 from controller.service.failure import RequestError
+from controller.service.services import Services
+from controller.service.stages import Stage
 from controller.service.ticket import Ticket
-
-log = logging.getLogger(__name__)
 
 _NO_SAMPLES = np.zeros(0, np.float32)
 _LEAST_SPLIT_SAMPLES = 2 * RATE_HZ  # no speech this short fills a cap: the model is looping
@@ -30,18 +30,21 @@ class WhisperCall:
     """Once `run` returns, `answer` has the outputs and `marker` is the empty response after it, if any."""
 
     def __init__(
-        self, dispatcher: Dispatcher, layout: Layout, request: Any, headers: Headers, completes_text: bool
+        self, services: Services, layout: Layout, request: Any, headers: Headers, entry: Entry
     ) -> None:
         self.answer: Any = None
         self.marker: Any = None
         self.answer_was_streamed = False
         self.decoupled = layout.decoupled
-        self._dispatcher = dispatcher
+        self._dispatcher = services.dispatcher
+        self._entry = entry
         self._layout = layout
         self._request = request
         self._headers = headers
+        completes_text = services.policy.current.grpc.complete_text
         self._completes_text = completes_text and not tensors.uses_shared_memory(request)
-        self._traits = tensors.traits_of(request)
+        spoken = tensors.traits_of(request)
+        entry.traits = replace(entry.traits, task=spoken.task, language=spoken.language)
         self._relays: list[Relay] = []
         # DETAILS has the token count to learn from, so it is fetched for a client that does not want it.
         wanted = [output.name for output in request.outputs]
@@ -53,30 +56,26 @@ class WhisperCall:
         """Raises CallError. gRPC cancels the task when the client cancels or its deadline passes."""
         # Our models run each row as a window of its own. A stock model gives a whole request one instance.
         rows = tensors.split_rows(self._request, self._layout.max_rows if self._layout.extended else 0)
-        audio_s = tensors.audio_s_of(self._request)
-        started_s, outcome = time.monotonic(), Outcome.CANCELLED
+        entry = self._entry
+        entry.audio_s = tensors.audio_s_of(self._request)
+        entry.stages.enter(Stage.QUEUEING)
         try:
-            async with self._dispatcher.admit(self._traits, audio_s) as ticket:
-                if timeout_s is not None:
-                    ticket.request.client_deadline_s = started_s + timeout_s
+            async with self._dispatcher.admit(
+                entry.traits,
+                entry.audio_s,
+                deadline_s=math.inf if timeout_s is None else time.monotonic() + timeout_s,
+            ) as ticket:
+                entry.follow(ticket)
+                entry.stages.enter(Stage.POSTPROCESSING)
                 relays = await self._send(ticket, rows, on_partial if len(rows) == 1 else None)
                 self._gather(relays, streamed=on_partial is not None and len(rows) == 1)
                 if self._completes_text and relays[0].cut_off_rows:
                     await self._complete(ticket, relays[0].cut_off_rows)
-            outcome = Outcome.COMPLETED
         except RequestError as error:
-            outcome = error.outcome
-            failures = (relay.failure for relay in self._relays if relay.failure)
-            raise ended_by(error, next(failures, None)) from None
+            failures = (relay.failure for relay in self._relays if relay.failure and relay.final is None)
+            raise ended_by(error, failures) from None
         finally:
-            log.info(
-                "gRPC outcome=%s audio_s=%.2f language=%s calls=%d total_ms=%.1f",
-                outcome,
-                audio_s,
-                self._traits.language or "-",
-                len(self._relays),
-                1000 * (time.monotonic() - started_s),
-            )
+            entry.calls = len(self._relays)
 
     async def _send(
         self,

@@ -165,6 +165,6 @@ async def test_serve_opens_the_door_and_closes_it_on_sigterm(server, tmp_path):
         daemon.send_signal(signal.SIGTERM)
         log += (await daemon.communicate())[1].decode()
     assert result.as_numpy("TRANSCRIPTS")[0].decode().strip() == tone_text(3)
-    assert re.search(r"gRPC outcome=completed audio_s=1.50 language=en", log)
+    assert re.search(r'"door":"grpc".*"outcome":"completed".*"language":"en","audio_s":1.5,', log)
     assert daemon.returncode == 0
     assert "Traceback" not in log

@@ -173,7 +173,8 @@ async def test_a_deadline_takes_a_request_out_of_the_queue_but_a_stock_model_kee
         late = door.stub.ModelInfer(request("infer_bls", say(1), id="late"), timeout=0.3)
         assert (await status_of(late))[0] is grpc.StatusCode.DEADLINE_EXCEEDED
         running.cancel()
-        await until(lambda: door.outcomes == [Outcome.CANCELLED] * 2)
+        await until(lambda: len(door.outcomes) == 2)
+        assert set(door.outcomes) <= {Outcome.CANCELLED, Outcome.EXPIRED}  # gRPC's timer, or the queue's
         assert (door.in_flight, door.queued) == (1, 0)
         engine.release()
         await until(lambda: not door.in_flight)
