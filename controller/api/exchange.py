@@ -14,7 +14,6 @@ from controller.service.entry import Door, Entry, request_id
 from controller.service.ledger import Ledger
 from controller.service.services import Services
 from controller.service.stages import Stage
-from controller.service.transcription import Transcription
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +29,6 @@ _LIVE_ROUTE = "GET /v1/realtime"
 class Exchange:
     entry: Entry
     problem: Problem | None = None
-    uploaded: float | None = None
-    transcription: Transcription | None = None
 
     @property
     def id(self) -> str:
@@ -126,4 +123,6 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
         if stage is not Stage.ENDPOINTING
     ]
     response.headers["x-request-id"] = entry.id
+    if entry.retries:
+        response.headers["x-shortcue-retries"] = str(entry.retries)
     response.headers["Server-Timing"] = ", ".join([*timings, f"total;dur={1000 * stages.total_s:.3f}"])

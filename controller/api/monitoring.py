@@ -1,18 +1,17 @@
 """The routes for operators and their machines: health and metrics."""
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from controller.api.metrics import Metrics
+from controller.api.metrics.collector import Metrics
 from controller.service.services import Services
 from controller.service.steering import Steering
 
 
 class Monitoring:
     def __init__(self, services: Services, steering: Steering) -> None:
-        self._dispatcher = dispatcher = services.dispatcher
-        self._metrics = Metrics(dispatcher, steering)
-        dispatcher.watchers.append(self._metrics)
+        self._dispatcher = services.dispatcher
+        self._metrics = Metrics(services, steering)
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -30,5 +29,5 @@ class Monitoring:
         return web.Response(text="ok\n")
 
     async def _scrape(self, _: web.Request) -> web.Response:
-        body = generate_latest(self._metrics.registry)
+        body = self._metrics.exposition()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

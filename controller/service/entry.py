@@ -36,13 +36,21 @@ class Entry:
     stages: StageClock = field(default_factory=StageClock)
     traits: Traits = field(default_factory=Traits)  # as far as they are known
     audio_s: float | None = None  # None if it ended before its audio was looked at
-    calls: int = 0  # windows sent
+    calls: int = 0  # windows queued
     outcome: Outcome = Outcome.CANCELLED  # until something else becomes of it
     status: int | str | None = None  # HTTP's number, or gRPC's name
     code: str | None = None  # of its error. It becomes a label, so it is one of our own words.
     param: str | None = None
     cause: str | None = None  # only of the server's faults: a message about a client's may quote it
-    request: Request | None = None  # once it is admitted
+    ticket: Ticket | None = None  # once it is admitted
+
+    @property
+    def request(self) -> Request | None:
+        return self.ticket.request if self.ticket else None
+
+    @property
+    def retries(self) -> int:
+        return self.ticket.retries if self.ticket else 0
 
     @property
     def latency_s(self) -> float:
@@ -53,13 +61,13 @@ class Entry:
 
     def follow(self, ticket: Ticket) -> None:
         """Take queueing, inference, and the final length and language from its ticket."""
-        self.request = ticket.request
+        self.ticket = ticket
         self.stages.follow(ticket)
 
     def close(self) -> None:
         self.stages.book()
-        if self.request:
-            self.traits, self.audio_s = self.request.traits, self.request.audio_s
+        if request := self.request:
+            self.traits, self.audio_s = request.traits, request.audio_s
 
     def missed(self, objective: Objective) -> bool | None:
         """Whether it missed the objective, or None if it does not count toward it.

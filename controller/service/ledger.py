@@ -55,6 +55,7 @@ def _line(entry: Entry, level: int) -> dict[str, object]:
         "audio_s": None if entry.audio_s is None else round(entry.audio_s, 3),
         "sent_audio_s": round(entry.request.dispatched_audio_s, 3) if entry.request else 0.0,
         "calls": entry.calls,
+        "retries": entry.retries,
         "stages_ms": {stage: _to_ms(seconds) for stage, seconds in entry.stages.seconds.items()},
         "total_ms": _to_ms(entry.stages.total_s),
         "latency_ms": _to_ms(entry.latency_s),

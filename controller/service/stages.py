@@ -42,6 +42,13 @@ class Windows(Protocol):
     def inference_s(self) -> float: ...
 
 
+class Decoding(Protocol):
+    """Running totals of a window reader."""
+
+    waited_s: float
+    worked_s: float
+
+
 class StageClock:
     """It starts in capture. `seconds` and `booked_s` are as of the last call."""
 
@@ -83,10 +90,21 @@ class StageClock:
         self.book()
         self._windows, self._queue_s, self._inference_s = windows, windows.queue_s, windows.inference_s
 
-    def move(self, seconds: float, source: Stage, target: Stage) -> None:
-        """Correct the books with what is learned only afterwards, such as when a thread began."""
-        self.seconds[source] -= seconds
-        self.seconds[target] += seconds
+    @contextmanager
+    def decoding(self, reader: Decoding) -> Iterator[None]:
+        """One step of preprocessing. Its time is divided as the reader's was, between waiting and working."""
+        waited_s, worked_s = reader.waited_s, reader.worked_s
+        with self.during(Stage.PREPROCESSING):
+            before_s = self.seconds[Stage.PREPROCESSING]
+            try:
+                yield
+            finally:
+                if (waited_s := reader.waited_s - waited_s) > 0:
+                    self.book()
+                    share = waited_s / (waited_s + reader.worked_s - worked_s)
+                    moved_s = share * (self.seconds[Stage.PREPROCESSING] - before_s)
+                    self.seconds[Stage.PREPROCESSING] -= moved_s
+                    self.seconds[Stage.PREPROCESSING_QUEUE] += moved_s
 
     def book(self, at_s: float | None = None) -> None:
         """Bring the stages up to now."""

@@ -74,7 +74,8 @@ class Transcriber:
     ) -> AsyncIterator["Transcription"]:
         """Take over the recording. The request lasts as long as the block, and fails with RequestError.
 
-        `entry` is the door's, with its capture ended. All but the ending is filled in here.
+        `entry` is the door's, with its capture ended. All but the ending is filled in here. A drain does
+        not refuse the recording: it is for the door to refuse an upload that begins after one.
         """
         if entry is None:
             entry = Entry(Door.HTTP, "")
@@ -98,7 +99,11 @@ class Transcriber:
         entry.stages.enter(Stage.QUEUEING)  # a full queue may make it wait for a place
         with closing(reader):
             async with self.dispatcher.admit(
-                options.traits, reader.duration_s, deadline_s=options.deadline_s
+                options.traits,
+                reader.duration_s,
+                deadline_s=options.deadline_s,
+                arrived_s=entry.stages.captured_s,
+                during_drain=True,
             ) as ticket:
                 entry.follow(ticket)
                 entry.stages.enter(Stage.PREPROCESSING)
@@ -220,7 +225,7 @@ class Transcription:
         longest = min(window_samples(self._max_tokens, kappa), to_samples(self._policy.window))
         believed_s = self._reader.duration_s
         try:
-            with self._stages.during(Stage.PREPROCESSING):
+            with self._stages.decoding(self._reader):
                 windows = await self._reader.read(longest)
         except BadAudioError as error:
             raise _refusal(error) from None

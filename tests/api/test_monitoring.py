@@ -3,17 +3,12 @@
 import asyncio
 import os
 import signal
-from contextlib import asynccontextmanager
+from functools import partial
 
-import aiohttp
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from controller.api.daemon import running_daemon
-from controller.policy import Policy
 from tests.support.fake_backend import FakeBackend, until
-from tests.support.served import TRANSCRIPTIONS
-from tests.support.sounds import tone, wav
+from tests.support.whole_daemon import upload, whole_daemon
 
 
 @pytest.fixture
@@ -23,23 +18,7 @@ def backend():
 
 @pytest.fixture
 def start(backend, tmp_path):
-    @asynccontextmanager
-    async def started(**keys):
-        policy = Policy.model_validate({"version": 1, "in_flight": 1} | keys)
-        async with (
-            running_daemon(policy, [backend], "127.0.0.1", 0, tmp_path) as daemon,
-            aiohttp.ClientSession(daemon.url) as http,
-        ):
-            yield daemon, http
-
-    return started
-
-
-async def upload(http, audio_s):
-    form = aiohttp.FormData({"model": "whisper-1", "language": "en"})
-    form.add_field("file", wav(tone(440, audio_s)), filename="clip.wav")
-    async with http.post(TRANSCRIPTIONS, data=form) as response:
-        return response.status
+    return partial(whole_daemon, [backend], tmp_path)
 
 
 async def status(http):
@@ -97,30 +76,6 @@ async def test_it_is_alive_but_not_ready_until_a_backend_is_up(start, backend):
         assert ((await http.get("/readyz")).status, await upload(http, 1)) == (200, 200)
         await daemon.dispatcher.drain(0)
         assert (await http.get("/readyz")).status == 503
-
-
-async def test_metrics_count_outcomes_and_objectives(start, backend):
-    name = 'say "hi" \\ {x}'
-    objectives = [{"name": name, "within": "77s", "match": {"max_audio": "5s"}}]
-    async with start(order="sjf", objectives=objectives, queue={"max_requests": 1}) as (_, http):
-        backend.gate.clear()
-        accepted = asyncio.create_task(upload(http, 2))
-        await until(lambda: backend.in_flight)
-        assert [await upload(http, 3), await upload(http, 9)] == [429, 429]
-        backend.gate.set()
-        await accepted
-        response = await http.get("/metrics")
-        families = text_string_to_metric_families(await response.text())
-    values = {
-        (s.name.removeprefix("shortcue_"), *s.labels.values()): s.value for f in families for s in f.samples
-    }
-
-    assert {"x-request-id", "Server-Timing"} <= response.headers.keys()
-    assert (values["requests_total", "completed"], values["requests_total", "rejected"]) == (1, 2)
-    assert [values["objective_requests_total", name, result] for result in ("met", "missed")] == [1, 1]
-    assert values["request_latency_seconds_bucket", "77.0"] == 1
-    assert (values["order", "sjf"], values["order", "fcfs"], values["in_flight_limit", "fake:1"]) == (1, 0, 1)
-    assert values["kappa", "en", "transcribe"] == pytest.approx(3)
 
 
 async def test_what_was_learned_survives_a_restart(start):

@@ -1,0 +1,39 @@
+"""Joins what is counted as it happens with what is read at a scrape."""
+
+import time
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from controller.api.metrics.catalog import families
+from controller.api.metrics.histogram import Histogram
+from controller.api.metrics.requests import RequestMetrics
+from controller.api.metrics.state import read_state
+from controller.service.services import Services
+from controller.service.steering import Steering
+
+_WINDOW_EDGES_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 120)
+
+
+class Metrics(Collector):
+    def __init__(self, services: Services, steering: Steering) -> None:
+        self._services = services
+        self._steering = steering
+        self._requests = RequestMetrics(services.policy.current)
+        self._windows = Histogram(_WINDOW_EDGES_S)
+        services.ledger.listeners.append(self._requests.count)
+        services.policy.on_change(self._requests.follow)
+        services.dispatcher.on_reply.append(lambda _window, _reply, seconds: self._windows.observe(seconds))
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterable[Metric]:
+        now = time.monotonic()
+        state = read_state(self._services, self._steering, now)
+        return families(self._requests.read(now) | state | {"window_seconds": self._windows})
