@@ -1,0 +1,63 @@
+// The list of switches, each with the scores that decided it.
+
+import { html, table } from "./dom.js";
+import { clock, duration, number, rate, sentence } from "./format.js";
+
+const SCORES = ["Order", "Violation", "Miss budgets spent", "Mean latency"];
+const list = document.getElementById("switches");
+const items = new Map(); // by the switch's number; a switch never changes, so each is built once
+
+export function showSwitches(switches) {
+  const numbers = new Set(switches.map((each) => each.number));
+  for (const [key, item] of items) {
+    if (numbers.has(key)) continue;
+    item.remove();
+    items.delete(key);
+  }
+  for (const each of switches.filter(({ number }) => !items.has(number))) {
+    items.set(each.number, describe(each));
+    list.prepend(items.get(each.number));
+  }
+  // Until the reader chooses, the newest is the one that is open.
+  if (!("chosen" in list.dataset)) for (const item of items.values()) item.open = item === list.firstChild;
+}
+
+export function openSwitch(number) {
+  list.dataset.chosen = "";
+  items.get(number).open = true;
+  items.get(number).querySelector("summary").focus();
+}
+
+list.addEventListener("click", () => (list.dataset.chosen = ""));
+
+function describe(each) {
+  const { inputs } = each;
+  const role = { [each.from]: " (was on)", [each.to]: " ✓ chosen" };
+  const rows = Object.entries(each.scores).map(([order, score]) => [
+    html("span", { class: order === each.to ? "good" : "" }, order + (role[order] ?? "")),
+    number(score.violation, 2),
+    number(score.budget_spent, 2),
+    duration(score.mean_latency_s),
+  ]);
+  const seen =
+    `It saw ${rate(inputs.arrival_rate_per_s)} arriving, with ${duration(inputs.mean_audio_s)} of audio each, ` +
+    `and ${number(inputs.queued_requests)} waiting. Scores are predictions. Lower is better, from left to right.`;
+  return html(
+    "details",
+    {},
+    html(
+      "summary",
+      {},
+      html("span", { class: "badge" }, String(each.number)),
+      html("time", {}, clock(each.time)),
+      html("b", {}, `${each.from} → ${each.to}`),
+      html("span", {}, sentence(each.trigger)),
+    ),
+    html(
+      "div",
+      { class: "evidence" },
+      html("div", {}, html("p", {}, `${each.reason}.`), html("p", { class: "note" }, seen)),
+      table(`Scores of switch ${each.number}`, SCORES, rows),
+    ),
+  );
+}

@@ -1,0 +1,135 @@
+"""The page in headless Chromium, against the whole daemon with its real planner."""
+
+import shutil
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+from playwright.async_api import async_playwright, expect
+
+from controller.service.shadow import Shadow
+from tests.support.observed import KEY, observed, shadow_report
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+expect.set_options(timeout=120_000)
+
+OBJECTIVE = "<img src=x onerror=alert(1)> &amp; </h3>"
+TENANT = "<script>alert(2)</script>" + "w" * 150
+POLICY = {
+    "objectives": [
+        {"name": OBJECTIVE, "within": "20s", "match": {"max_audio": "5s"}},
+        {"name": "instant", "within": "1ms", "match": {"min_audio": "20s"}},
+    ],
+    "access": {"tenants": [{"name": TENANT, "keys": [KEY]}]},
+    # With nothing learned from the fake backend's instant replies, a burst predicts a long backlog.
+    "learning": False,
+    "starting_kappa": {"en": 9},
+}
+
+
+@pytest.fixture
+async def page():
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=CHROMIUM)
+        page = await browser.new_page()
+        mishaps = []
+        page.on("pageerror", lambda error: mishaps.append(error))
+        page.on("dialog", lambda dialog: mishaps.append(dialog.message))
+        page.on("console", lambda line: "Content Security Policy" in line.text and mishaps.append(line.text))
+        yield page
+        await browser.close()
+    assert mishaps == []
+
+
+@asynccontextmanager
+async def behind_a_prefix(url):
+    """A proxy that serves the daemon at /speech, and nothing anywhere else."""
+
+    async def forward(request):
+        headers = {name: request.headers[name] for name in ["Authorization"] if name in request.headers}
+        path = request.path_qs.removeprefix("/speech") or "/"
+        try:
+            async with http.get(path, headers=headers) as reply:
+                return web.Response(body=await reply.read(), status=reply.status, headers=reply.headers)
+        except aiohttp.ClientError:
+            return web.Response(status=502)
+
+    app = web.Application()
+    app.router.add_get("/speech{rest:.*}", forward)
+    async with aiohttp.ClientSession(url) as http, Server(app) as server:
+        yield f"127.0.0.1:{server.port}/speech"
+
+
+async def test_it_follows_a_drifting_load_behind_a_prefix_and_a_key(page, tmp_path):
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    async with observed(tmp_path, **POLICY) as seen, behind_a_prefix(seen.daemon.url) as address:
+        await page.goto(f"http://operator:{KEY}@{address}")
+        headline = page.get_by_role("status")
+        await expect(headline).to_have_text("Idle")
+        for _ in range(20):
+            await seen.upload(1)
+        await expect(headline).to_have_text("The objectives hold")
+
+        async with seen.holding(*[29] * 12, *[2] * 4):
+            await expect(headline).to_have_text("1 of 2 objectives does not hold")
+            await expect(page.locator("#queue")).to_contain_text("15 waiting")
+            await expect(page.locator("#objectives")).to_contain_text("12 late and not yet done")
+            await expect(page.locator("#timeline .switch").first).to_be_visible()
+            await page.reload()  # one who comes late sees it all too
+            await check_the_first_switch(page, (await seen.status(history=0))["history"])
+        await check_that_names_stay_text(page)
+
+        await seen.lose_the_backend()
+        await expect(headline).to_have_text("No backend is up")
+        await expect(page.locator("#notices")).to_contain_text("the fake backend is down")
+    assert [url for url in fetched if address.removesuffix("speech") not in url] == []
+
+
+async def check_the_first_switch(page, history):
+    switch = history["switches"][0]
+    assert len(history["regimes"]) > 1
+    await expect(page.locator("#timeline .regime").nth(1)).to_be_attached()
+    await page.locator("#timeline .switch").first.dispatch_event("click")
+    details = page.locator("#switches details").last
+    await expect(details.locator("summary")).to_be_focused()
+    await expect(details).to_contain_text(switch["reason"])
+    for order, score in switch["scores"].items():
+        row = details.get_by_role("row").filter(has_text=order)
+        assert float(await row.get_by_role("cell").first.inner_text()) == pytest.approx(
+            score["violation"], abs=0.01
+        )
+
+    await page.keyboard.press("Enter")
+    await expect(details.get_by_role("table")).to_be_hidden()
+    await page.locator("#timeline").press("ArrowLeft")
+    await expect(page.locator("#readout")).to_contain_text("waiting")
+
+
+async def check_that_names_stay_text(page):
+    await expect(page.locator("#objectives h3").first).to_have_text(OBJECTIVE)
+    await expect(page.locator("#tenants tbody th")).to_have_text(TENANT)
+    assert await page.locator("main img, main script").count() == 0
+    await page.set_viewport_size({"width": 320, "height": 640})
+    await expect(page.locator("html")).to_have_js_property("scrollWidth", 320)
+
+
+async def test_it_says_when_the_daemon_is_gone_and_recovers_with_the_next(page, tmp_path, monkeypatch):
+    async with observed(tmp_path) as seen:
+        response = await page.goto(seen.daemon.url)
+        assert response.headers["content-security-policy"].startswith("default-src 'none'")
+        await expect(page.get_by_role("status")).to_have_text("Idle")
+    await expect(page.get_by_role("status")).to_have_text("The daemon is not answering")
+    await expect(page.locator("#detail")).to_contain_text("What is below is from")
+
+    monkeypatch.setattr(Shadow, "as_json", lambda _: shadow_report(OBJECTIVE))
+    async with observed(tmp_path, port=int(seen.daemon.url.rpartition(":")[2]), mode="observe"):
+        await expect(page.get_by_role("status")).to_have_text("Idle")
+        rows = page.locator("#shadow tbody tr")
+        await expect(rows.nth(1).get_by_role("cell")).to_have_text(["6.0 s", "1.5 s"])
+        await expect(rows.nth(3).locator("*")).to_have_text(
+            [f"{OBJECTIVE}, on time", "80% ✕ missed", "99% ✓ holds"]
+        )
