@@ -100,7 +100,7 @@ def _replicas(status: _Json) -> Table:
     rows = (
         (
             r["address"],
-            "up" if r["up"] else "DOWN",
+            "leaving" if r["retiring"] else "up" if r["up"] else "DOWN",
             r["in_flight"],
             r["in_flight_limit"] if limited else "-",
             r["ejections"],

@@ -147,6 +147,7 @@ def _replica(health: Health, replica: Replica) -> Json:
         "address": health.backend.address,
         "up": health.up,
         "trouble": health.trouble or None,
+        "retiring": health.retiring,
         "ejections": health.ejections,
         "in_flight": len(replica.running),
         "in_flight_limit": replica.limit,

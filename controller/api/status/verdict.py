@@ -69,7 +69,7 @@ def _judge_objectives(recent: Sequence[Attainment], open_requests: int) -> Verdi
 def notices(dispatcher: Dispatcher, policy: LivePolicy) -> list[str]:
     """What an operator should know, whatever the state."""
     settings, replicas = dispatcher.scheduler.settings, dispatcher.health
-    said = [f"Replica {each.backend.address} is down: {each.trouble}" for each in replicas if not each.up]
+    said = [f"Replica {each.backend.address} is down: {each.trouble}" for each in replicas if each.trouble]
     if not replicas:
         said.append("There is no replica.")
     if policy.trouble:

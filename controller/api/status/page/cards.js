@@ -88,7 +88,7 @@ function replicas(status) {
   if (!status.replicas.length) return html("p", { class: "note" }, "None.");
   const rows = status.replicas.map((each) => [
     each.address,
-    html("span", { class: each.up ? "good" : "bad" }, each.up ? "✓ up" : "✕ down"),
+    each.retiring ? "leaving" : html("span", { class: each.up ? "good" : "bad" }, each.up ? "✓ up" : "✕ down"),
     number(each.in_flight),
     status.mode === "enforce" ? number(each.in_flight_limit) : "–",
     number(each.ejections),
