@@ -41,7 +41,8 @@ function describe(each) {
   ]);
   const seen =
     `It saw ${rate(inputs.arrival_rate_per_s)} arriving, with ${duration(inputs.mean_audio_s)} of audio each, ` +
-    `and ${number(inputs.queued_requests)} waiting. Scores are predictions. Lower is better, from left to right.`;
+    `and ${number(inputs.queued_requests)} waiting.`;
+  const scored = rows.length > 0; // a reload can change the order too
   return html(
     "details",
     {},
@@ -56,8 +57,13 @@ function describe(each) {
     html(
       "div",
       { class: "evidence" },
-      html("div", {}, html("p", {}, `${each.reason}.`), html("p", { class: "note" }, seen)),
-      table(`Scores of switch ${each.number}`, SCORES, rows),
+      html(
+        "div",
+        {},
+        html("p", {}, `Why: ${each.reason}.`),
+        html("p", { class: "note" }, seen, scored && " Scores are predictions; lower is better, and the left counts first."),
+      ),
+      scored && table(`Scores of switch ${each.number}`, SCORES, rows),
     ),
   );
 }

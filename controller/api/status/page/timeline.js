@@ -59,17 +59,10 @@ function regimeSpans() {
   });
 }
 
-// A reload can change the order with no switch, so the seconds have a say too.
 function orderSpans() {
-  const { history, status } = view;
-  const points = [
-    ...history.switches.map((each) => ({ time: each.time, order: each.to, before: each.from })),
-    ...history.seconds.map((second) => ({ time: second.time + 1.01, order: second.order })),
-    { time: status.time, order: status.order },
-  ].sort((a, b) => a.time - b.time);
-  return [{ time: status.started, order: points[0].before ?? points[0].order }, ...points]
-    .filter((point, index, all) => point.order !== all[index - 1]?.order)
-    .map(({ time, order }) => ({ time, labels: [order], kind: `order-${order}`, indent: 8 }));
+  const { history: { switches }, status } = view;
+  const span = (time, order) => ({ time, labels: [order], kind: `order-${order}`, indent: 8 });
+  return [span(status.started, switches[0]?.from ?? status.order), ...switches.map(({ time, to }) => span(time, to))];
 }
 
 // Each span lasts until the next, and takes the first of its labels that fits.
