@@ -50,7 +50,7 @@ def _objectives(objectives: list[_Json]) -> Table:
 def _glance(status: _Json) -> Table:
     limit = sum(replica["in_flight_limit"] for replica in status["replicas"] if replica["up"])
     in_flight = f"{status['in_flight']} of {limit}" if status["mode"] == "enforce" else status["in_flight"]
-    load = _figure(status["load"] if limit else None, ".0%")
+    load = _figure(status["load"], ".0%")
     kappas = ", ".join(f"{language} {kappa:.2f}" for language, kappa in status["kappa"].items())
     rows = {
         "Model": f"{status['model']}, in {status['mode']} mode",

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from itertools import islice
 
-from controller.api.status.timeline import Json, Timeline, unix_time
+from controller.api.status.timeline import Json, Timeline, load_of, unix_time
 from controller.api.status.traffic import KEPT_S, Attainment, Traffic
 from controller.api.status.verdict import RECENT_S, explain_order, judge, notices
 from controller.core.outcome import Outcome
@@ -30,6 +30,7 @@ class Reporter:
         self._policy = services.policy
         self._dispatcher = services.dispatcher
         self._scheduler = services.dispatcher.scheduler
+        self._live_sessions = services.live_sessions
         self._steering = steering
         self._shadow = shadow
         self._traffic = traffic
@@ -90,12 +91,13 @@ class Reporter:
     def _load(self, now: float) -> Json:
         scheduler = self._scheduler
         return {
-            "load": scheduler.load(now),
+            "load": load_of(scheduler, now),
             "capacity_per_s": scheduler.capacity_per_s,
             "overloaded_s": scheduler.overloaded_s(now),
             "in_flight": sum(len(replica.running) for replica in scheduler.replicas),
             "in_flight_limit": sum(replica.limit for replica in scheduler.replicas),
             "open_requests": scheduler.open_requests,
+            "live_sessions": len(self._live_sessions),
             "queued_audio_s": scheduler.queued_audio_s,
             **asdict(self._steering.loop.observer.observe(now)),
         }
@@ -151,5 +153,6 @@ def _replica(health: Health, replica: Replica) -> Json:
         "ejections": health.ejections,
         "in_flight": len(replica.running),
         "in_flight_limit": replica.limit,
+        "fitted": replica.fitted,
         "latency_model": asdict(replica.model),
     }

@@ -23,6 +23,11 @@ def unix_time(at_s: float) -> float:
     return round(time.time() - time.monotonic() + at_s, 3)
 
 
+def load_of(scheduler: Scheduler, now: float) -> float | None:
+    """With no replica up there is no capacity to compare the work with."""
+    return round(scheduler.load(now), 3) if scheduler.capacity_per_s else None
+
+
 @dataclass(slots=True)
 class _Span:
     regime: Regime
@@ -94,7 +99,6 @@ class Timeline:
 
     def _row(self, second: Second, now: float) -> Json:
         scheduler, latencies_s = self._scheduler, sorted(second.latencies_s)
-        serving = [replica for replica in scheduler.replicas if replica.up]
         return {
             "arrivals": second.arrivals,
             "completed": second.outcomes[Outcome.COMPLETED],
@@ -104,8 +108,8 @@ class Timeline:
             "queued_requests": len(scheduler.queue),
             "backlog_s": round(scheduler.backlog_s, 3),
             "in_flight": sum(len(replica.running) for replica in scheduler.replicas),
-            "in_flight_limit": sum(replica.limit for replica in serving),
-            "load": round(scheduler.load(now), 3),
+            "in_flight_limit": sum(replica.limit for replica in scheduler.replicas if replica.up),
+            "load": load_of(scheduler, now),
             "order": scheduler.order,
         }
 

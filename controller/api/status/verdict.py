@@ -12,6 +12,7 @@ from controller.service.dispatcher import Dispatcher
 from controller.service.live_policy import LivePolicy
 
 RECENT_S = 60.0  # the sentences here call it "the last minute"
+_SHARED_BELOW = 0.9
 
 
 class State(StrEnum):
@@ -70,6 +71,11 @@ def notices(dispatcher: Dispatcher, policy: LivePolicy) -> list[str]:
     """What an operator should know, whatever the state."""
     settings, replicas = dispatcher.scheduler.settings, dispatcher.health
     said = [f"Replica {each.backend.address} is down: {each.trouble}" for each in replicas if each.trouble]
+    said += [
+        f"Others also use replica {each.backend.address}, and leave this daemon about {share:.0%} of it."
+        for each in replicas
+        if each.up and (share := each.replica.our_share) < _SHARED_BELOW
+    ]
     if not replicas:
         said.append("There is no replica.")
     if policy.trouble:

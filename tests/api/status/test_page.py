@@ -68,7 +68,7 @@ async def test_it_follows_a_drifting_load_behind_a_prefix_and_a_key(page, tmp_pa
     page.on("request", lambda request: fetched.append(request.url))
     async with observed(tmp_path, **POLICY) as seen, behind_a_prefix(seen.daemon.url) as address:
         await page.goto(f"http://operator:{KEY}@{address}")
-        headline = page.get_by_role("status")
+        headline = page.locator("#headline")
         await expect(headline).to_have_text("Idle")
         for _ in range(20):
             await seen.upload(1)
@@ -121,13 +121,13 @@ async def test_it_says_when_the_daemon_is_gone_and_recovers_with_the_next(page, 
     async with observed(tmp_path) as seen:
         response = await page.goto(seen.daemon.url)
         assert response.headers["content-security-policy"].startswith("default-src 'none'")
-        await expect(page.get_by_role("status")).to_have_text("Idle")
-    await expect(page.get_by_role("status")).to_have_text("The daemon is not answering")
+        await expect(page.locator("#headline")).to_have_text("Idle")
+    await expect(page.locator("#headline")).to_have_text("The daemon is not answering")
     await expect(page.locator("#detail")).to_contain_text("What is below is from")
 
     monkeypatch.setattr(Shadow, "as_json", lambda _: shadow_report(OBJECTIVE))
     async with observed(tmp_path, port=int(seen.daemon.url.rpartition(":")[2]), mode="observe"):
-        await expect(page.get_by_role("status")).to_have_text("Idle")
+        await expect(page.locator("#headline")).to_have_text("Idle")
         rows = page.locator("#shadow tbody tr")
         await expect(rows.nth(1).get_by_role("cell")).to_have_text(["6.0 s", "1.5 s"])
         await expect(rows.nth(3).locator("*")).to_have_text(

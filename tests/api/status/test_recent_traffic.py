@@ -6,7 +6,7 @@ import pytest
 
 from controller.api.status.timeline import Timeline
 from controller.api.status.traffic import KEPT_S, Attainment, Traffic
-from controller.control.gate import Cause
+from controller.control.cause import Cause
 from controller.control.loop import ControlLoop, Decision
 from controller.core.jobs import Request
 from controller.core.objectives import Match, Objective
@@ -94,7 +94,9 @@ def test_a_regime_keeps_its_own_rate_after_the_next_has_begun(loop, timeline):
 def test_a_switch_outlasts_the_decisions_to_hold_that_follow_it(loop, timeline):
     seen, fcfs, sjf = loop.observer.observe(0), OrderName.FCFS, OrderName.SJF
     for now in range(loop.decisions.maxlen + 10):
-        loop.decisions.append(Decision(now, Cause.POLICY, "trigger", seen, {}, sjf if now else fcfs, sjf, "reason"))
+        loop.decisions.append(
+            Decision(now, Cause.POLICY, "trigger", seen, {}, sjf if now else fcfs, sjf, "reason")
+        )
         timeline.sample(now)
     (switch,) = timeline.as_json(0, now)["switches"]
     assert (switch["number"], switch["from"], switch["to"]) == (1, "fcfs", "sjf")

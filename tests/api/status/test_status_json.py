@@ -1,5 +1,4 @@
 import asyncio
-import math
 import re
 from pathlib import Path
 
@@ -46,9 +45,10 @@ async def test_it_says_what_is_out_of_the_ordinary_and_stays_json(tmp_path, monk
         monkeypatch.setattr(dispatcher.scheduler, "overloaded_s", lambda now: 45.0)
         monkeypatch.setattr(dispatcher.scheduler, "load", lambda now: 1.5)
         overloaded = await seen.status()
-        monkeypatch.setattr(dispatcher.scheduler, "load", lambda now: math.inf)
         dispatcher.retire(seen.backend.address)
         empty = await seen.status(history=600)
+        await dispatcher.add(seen.backend)
+        back = await seen.status()
 
     assert (overloaded["state"], overloaded["mode"], overloaded["learning"]) == (
         "overloaded",
@@ -58,6 +58,7 @@ async def test_it_says_what_is_out_of_the_ordinary_and_stays_json(tmp_path, monk
     assert "For 45 s" in overloaded["detail"] and "150%" in overloaded["detail"]
     assert "order: unknown value" in overloaded["notices"][0] and "frozen" in overloaded["notices"][1]
     assert (empty["state"], empty["replicas"], empty["load"]) == ("down", [], None)
+    assert back["replicas"][0]["latency_model"]["knee"] is None  # it is infinite
 
 
 async def test_the_history_fills_without_a_reader_and_every_key_is_documented(tmp_path):

@@ -12,7 +12,7 @@ const ORDERS = {
 const HOLDS = {
   true: { tone: "good", word: "✓ holds" },
   false: { tone: "bad", word: "✕ missed" },
-  null: { tone: "", word: "no requests" },
+  null: { tone: "note", word: "no requests" },
 };
 
 export function showCards(status) {
@@ -30,7 +30,7 @@ export function showCards(status) {
 }
 
 function identity(status) {
-  const age = `up ${duration(Math.round(status.time - status.started))}`;
+  const age = `up ${duration(status.time - status.started)}`;
   return [status.model, `${status.mode} mode`, age].filter(Boolean).join(" · ");
 }
 
@@ -44,22 +44,24 @@ function objective(each) {
   return html(
     "div",
     { class: "objective" },
-    html("div", {}, html("h3", {}, each.name), notes.map((note) => html("p", { class: "note" }, note))),
-    html("p", { class: `result ${tone}` }, html("b", {}, attainment(each.attainment)), html("span", {}, word)),
+    html("h3", {}, each.name),
+    html("p", { class: `result ${tone}` }, each.holds != null && html("b", {}, attainment(each.attainment)), " ", word),
+    notes.map((note) => html("p", { class: "note" }, note)),
   );
 }
 
 function engines(status) {
   const up = status.replicas.filter((replica) => replica.up);
   const limit = up.reduce((sum, replica) => sum + replica.in_flight_limit, 0);
+  const guessed = up.some((replica) => !replica.fitted);
   const limited = status.mode === "enforce";
   return [
-    figure(up.length ? percent(status.load) : "–", "load"),
-    meter(up.length ? status.load : 0),
+    figure(percent(status.load), "load", meter(status.load ?? 0)),
     facts([
       ["In flight", limited ? `${number(status.in_flight)} of ${number(limit)}` : number(status.in_flight)],
-      ["Capacity", `${number(status.capacity_per_s, 1)} windows/s`],
+      ["Capacity", `${number(status.capacity_per_s, 1)} windows/s${guessed ? ", a guess so far" : ""}`],
       ["Replicas up", `${up.length} of ${status.replicas.length}`],
+      ["Live sessions", number(status.live_sessions)],
     ]),
   ];
 }
@@ -78,9 +80,11 @@ function queue(status) {
 }
 
 function order(status) {
+  const last = status.history.switches.at(-1);
   return [
     figure(status.order, ORDERS[status.order]),
     html("p", { class: "reason" }, status.order_reason),
+    last && html("p", { class: "note" }, `Since ${clock(last.time)}, switch ${last.number}`),
   ];
 }
 
@@ -138,8 +142,8 @@ function shadow({ trouble, report }) {
   ];
 }
 
-function figure(value, caption) {
-  return html("p", { class: "figure" }, html("b", {}, value), " ", html("span", {}, caption));
+function figure(value, caption, picture) {
+  return html("p", { class: "figure" }, html("b", {}, value), " ", html("span", {}, caption), picture);
 }
 
 function facts(pairs) {
@@ -148,7 +152,7 @@ function facts(pairs) {
 
 // An SVG, because the security policy forbids the inline style that would size a box.
 function meter(share) {
-  const width = `${100 * Math.min(1, share ?? 1)}%`;
+  const width = `${100 * Math.min(1, share)}%`;
   return svg(
     "svg",
     { class: share > 1 ? "meter over" : "meter", "aria-hidden": true },

@@ -6,7 +6,7 @@ export const number = orDash((value, digits = 0) =>
   value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits }),
 );
 
-export const percent = orDash((share) => `${number(100 * share)}%`);
+export const percent = orDash((share) => `${number(Math.round(100 * share) || 0)}%`);
 
 // Rounded down, so that a miss never reads as the target, or as 100%.
 export const attainment = orDash((share) => `${Math.floor(1000 * share + 1e-6) / 10}%`);

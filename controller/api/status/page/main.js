@@ -75,7 +75,7 @@ function showSilence(error) {
 }
 
 function drawTimeline() {
-  if (latest) showTimeline(latest, latest.history, Number(document.querySelector("#span :checked").value));
+  if (latest) showTimeline(latest, Number(document.querySelector("#span :checked").value));
 }
 
 pause.addEventListener("click", () => {

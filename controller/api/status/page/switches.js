@@ -32,7 +32,7 @@ list.addEventListener("click", () => (list.dataset.chosen = ""));
 
 function describe(each) {
   const { inputs } = each;
-  const role = { [each.from]: " (was on)", [each.to]: " ✓ chosen" };
+  const role = { [each.from]: " (was on)", [each.to]: " ✓\u00a0chosen" };
   const rows = Object.entries(each.scores).map(([order, score]) => [
     html("span", { class: order === each.to ? "good" : "" }, order + (role[order] ?? "")),
     number(score.violation, 2),

@@ -5,17 +5,19 @@ import { clock, duration, number, percent, rate } from "./format.js";
 import { openSwitch } from "./switches.js";
 
 const BAND_PX = 24;
-const CHART_PX = 48;
-const TITLE_PX = 22;
+const CHART_PX = 44;
+const TITLE_PX = 26;
 const AXIS_PX = 20;
 const LETTER_PX = 6.8; // a generous mean, for deciding whether a label fits
 const TICK_PX = 90;
+const SHORTEST_SPAN_S = 60;
+const BRIDGED_S = 5; // light traffic leaves gaps, which are not idleness
 const KEY_STEPS_S = { ArrowLeft: -1, ArrowRight: 1, PageDown: -30, PageUp: 30 };
 
 const CHARTS = [
   { title: "Load, dashed at capacity", key: "load", format: percent, least: 1.25, mark: 1 },
   { title: "Waiting requests", key: "queued_requests", format: number, least: 5 },
-  { title: "P95 latency, with ticks at misses", key: "p95_s", format: duration, least: 0.5, misses: true },
+  { title: "P95 latency, ticked at misses", key: "p95_s", format: duration, least: 0.5, misses: true, enveloped: true },
 ];
 
 const box = document.getElementById("timeline");
@@ -23,8 +25,9 @@ let view = null;
 let cursorTime = null;
 
 // `history.seconds` has no rows for idle seconds.
-export function showTimeline(status, history, spanS) {
-  const end = status.time;
+export function showTimeline(status, wantedSpanS) {
+  const { history, time: end } = status;
+  const spanS = Math.min(wantedSpanS, Math.max(SHORTEST_SPAN_S, end - status.started));
   const start = end - spanS;
   const width = box.clientWidth;
   const x = (time) => Math.round((10 * width * (Math.max(time, start) - start)) / spanS) / 10;
@@ -91,11 +94,12 @@ function switchMarks() {
     );
 }
 
-function chart({ key, format, least, mark, misses }) {
+function chart({ key, format, least, mark, misses, enveloped }) {
   const { seconds, width, x } = view;
   const peak = Math.max(0, ...seconds.map((second) => second[key] ?? 0));
   const y = (value) => (CHART_PX * (1 - value / Math.max(least, peak))).toFixed(1);
-  const runs = unbrokenRuns(seconds.filter((second) => second[key] != null));
+  const known = seconds.filter((second) => second[key] != null);
+  const runs = unbrokenRuns(enveloped ? envelope(known, key) : known);
   const lines = runs.map((run) => {
     const points = run.map((second) => `${x(second.time + 0.5)} ${y(second[key])}`);
     return { run, path: `${x(run[0].time)} ${y(run[0][key])}L${points.join("L")}H${x(run.at(-1).time + 1)}` };
@@ -112,10 +116,18 @@ function chart({ key, format, least, mark, misses }) {
   ];
 }
 
+// One second holds few requests, so its percentile jumps about. The highest nearby keeps every peak.
+function envelope(seconds, key) {
+  return seconds.map(({ time }, index) => {
+    const near = seconds.slice(Math.max(0, index - 2), index + 3).filter((each) => Math.abs(each.time - time) < 2.5);
+    return { time, [key]: Math.max(...near.map((each) => each[key])) };
+  });
+}
+
 function unbrokenRuns(seconds) {
   const runs = [];
   seconds.forEach((second, index) => {
-    if (index && second.time - seconds[index - 1].time < 1.5) runs.at(-1).push(second);
+    if (index && second.time - seconds[index - 1].time < BRIDGED_S) runs.at(-1).push(second);
     else runs.push([second]);
   });
   return runs;
@@ -123,7 +135,7 @@ function unbrokenRuns(seconds) {
 
 function axis(y) {
   const { start, end, width, x } = view;
-  const stepS = [30, 60, 120].find((step) => x(start + step) >= TICK_PX) ?? 300;
+  const stepS = [15, 30, 60, 120].find((step) => x(start + step) >= TICK_PX) ?? 300;
   const labels = [];
   for (let time = Math.ceil(start / stepS) * stepS; time < end; time += stepS) {
     if (x(time) < TICK_PX / 3 || x(time) > width - TICK_PX / 3) continue;
