@@ -15,9 +15,9 @@ FRAME = 320  # samples
 Mask = NDArray[np.bool_]  # one value for each frame
 Levels = NDArray[np.float32]
 
-_BAND_EDGES = np.array([150, 450, 800, 1200, 1700, 2300, 3000, 3800]) // 50  # Hz -> FFT bins
+BAND_EDGES = np.array([150, 450, 800, 1200, 1700, 2300, 3000, 3800]) // 50  # Hz -> FFT bins
 _TAPER = np.hanning(FRAME).astype(np.float32)
-_FLOOR_PERCENTILE = 10
+FLOOR_PERCENTILE = 10
 _LEAST_BAND_POWER = 1e-7  # about that of 16-bit dither, so that digital zeros do not set the floor
 
 
@@ -38,11 +38,11 @@ def sounding(samples: Samples, silence_dbfs: float) -> Mask:
 
 def prominence_db(samples: Samples) -> Levels:
     """How far each frame stands above the noise floor. Steady noise scores 1 to 2, and speech 10 to 40."""
-    spectrum = np.fft.rfft(_frames(samples) * _TAPER)[:, : _BAND_EDGES[-1]]
-    bands = np.add.reduceat(spectrum.real**2 + spectrum.imag**2, _BAND_EDGES[:-1], axis=1)
+    spectrum = np.fft.rfft(_frames(samples) * _TAPER)[:, : BAND_EDGES[-1]]
+    bands = np.add.reduceat(spectrum.real**2 + spectrum.imag**2, BAND_EDGES[:-1], axis=1)
     padded = np.pad(bands, ((2, 2), (0, 0)), mode="edge")
     steadied = sum(padded[shift : shift + len(bands)] for shift in range(5)) / 5 + _LEAST_BAND_POWER
-    floors = np.percentile(steadied, _FLOOR_PERCENTILE, axis=0)
+    floors = np.percentile(steadied, FLOOR_PERCENTILE, axis=0)
     above_db: Levels = 10 * np.log10((steadied / floors).mean(axis=1))
     return above_db
 

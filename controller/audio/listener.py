@@ -1,0 +1,150 @@
+"""Cuts a live stream into utterances, at the speaker's pauses. It does no I/O and has no clock.
+
+Positions are samples from the start of the stream, at the stream's own rate. They do not depend on how the
+audio was cut into chunks. Utterances come out in order and never overlap.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from controller.audio.pcm import Pcm
+from controller.audio.speech import best_pause
+from controller.audio.voice import FRAMES_A_SECOND, ONSET_FRAMES, OPENING_FRAMES, Frame, VoiceDetector
+
+
+@dataclass(frozen=True, slots=True)
+class TurnRules:
+    """See the policy's `realtime:` section."""
+
+    margin_db: float = 4.0
+    lead_s: float = 0.3
+    hangover_s: float = 0.5
+    max_segment_s: float = 15.0
+
+
+@dataclass(frozen=True, slots=True)
+class Onset:
+    start: int  # of the utterance that has begun, with its lead
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    start: int
+    pcm: Pcm
+    rate_hz: int
+    last_speech: int  # where speech was last heard; past `end` if the speaker was cut and has gone on
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.pcm)
+
+    @property
+    def audio_s(self) -> float:
+        return len(self.pcm) / self.rate_hz
+
+
+class Listener:
+    """With no rules it finds no turns, and holds all audio until `take`."""
+
+    def __init__(self, rate_hz: int, rules: TurnRules | None, *, position: int = 0) -> None:
+        self.rate_hz = rate_hz
+        self.in_turn = False
+        self.last_speech = position
+        self._rules = rules
+        self._detector = VoiceDetector(rate_hz)
+        self._frame = self._detector.frame_samples
+        self._start = position  # of the audio that is held
+        self._held = bytearray()
+        self._levels_db: list[float] = []  # of each held frame that has been judged
+
+    @property
+    def position(self) -> int:
+        return self._start + len(self._held) // 2
+
+    @property
+    def unclaimed_samples(self) -> int:
+        """What is held and may be speech. Between turns that is nothing."""
+        return len(self._held) // 2 if self.in_turn or self._rules is None else 0
+
+    @property
+    def held_samples(self) -> int:
+        return len(self._held) // 2
+
+    def follow(self, rules: TurnRules | None) -> list[Onset | Utterance]:
+        """Change the rules. Audio that was held under none is searched for turns now."""
+        self._rules = rules
+        if rules is None:
+            self.in_turn = False
+            self._levels_db.clear()
+        return self._listen()
+
+    def feed(self, pcm: Pcm) -> list[Onset | Utterance]:
+        self._held += pcm.tobytes()
+        return self._listen()
+
+    def take(self) -> Utterance:
+        """End the turn here, with all that is held."""
+        self.in_turn, self.last_speech = False, self.position
+        return self._cut(self.position)
+
+    @property
+    def _judged(self) -> int:
+        return self._start + len(self._levels_db) * self._frame
+
+    def _listen(self) -> list[Onset | Utterance]:
+        frames = (self.position - self._judged) // self._frame
+        if self._rules is None or not frames:
+            return []
+        boundaries: list[Onset | Utterance] = []
+        fresh = self._copy(self._judged, self._judged + frames * self._frame)
+        for frame in self._detector.judge(fresh, self._rules.margin_db):
+            self._levels_db.append(frame.level_db)
+            boundaries += (self._in_turn if self.in_turn else self._between_turns)(frame, self._rules)
+        return boundaries
+
+    def _between_turns(self, frame: Frame, rules: TurnRules) -> list[Onset | Utterance]:
+        longest = _to_frames(rules.max_segment_s)
+        if frame.speech_frames < ONSET_FRAMES:
+            # More than the lead is kept, for a client that commits what was not taken for speech.
+            self._keep_last(max(longest, OPENING_FRAMES))
+            return []
+        self._keep_last(frame.speech_frames + min(_to_frames(rules.lead_s), longest // 2))
+        self.in_turn, self.last_speech = True, self._judged
+        return [Onset(self._start)]
+
+    def _in_turn(self, frame: Frame, rules: TurnRules) -> list[Onset | Utterance]:
+        if frame.speech_frames:
+            self.last_speech = self._judged
+        elif self._judged - self.last_speech >= _to_frames(rules.hangover_s) * self._frame:
+            self.in_turn = False
+            return [self._cut(self._judged)]
+        longest = _to_frames(rules.max_segment_s)
+        if len(self._levels_db) < longest:
+            return []
+        quietest = best_pause(np.array(self._levels_db, np.float32), longest // 2, longest, ideal=longest)
+        utterance = self._cut(self._start + quietest * self._frame)
+        self.in_turn = self.last_speech > utterance.end
+        return [utterance, Onset(self._start)] if self.in_turn else [utterance]
+
+    def _cut(self, end: int) -> Utterance:
+        utterance = Utterance(self._start, self._copy(self._start, end), self.rate_hz, self.last_speech)
+        self._drop(end - self._start)
+        return utterance
+
+    def _copy(self, start: int, end: int) -> Pcm:
+        return np.frombuffer(self._held[2 * (start - self._start) : 2 * (end - self._start)], np.int16)
+
+    def _keep_last(self, frames: int) -> None:
+        if len(self._levels_db) > frames:
+            self._drop((len(self._levels_db) - frames) * self._frame)
+
+    def _drop(self, samples: int) -> None:
+        self._start += samples
+        del self._held[: 2 * samples]
+        del self._levels_db[: samples // self._frame]
+
+
+def _to_frames(seconds: float) -> int:
+    return math.ceil(round(seconds * FRAMES_A_SECOND, 6))

@@ -1,0 +1,60 @@
+"""Raw audio as live clients send it: no header, and cut anywhere, even inside a sample."""
+
+from enum import Enum, auto
+
+import numpy as np
+import soxr
+from numpy.typing import NDArray
+
+from controller.audio.samples import RATE_HZ, Samples
+
+Pcm = NDArray[np.int16]
+
+
+class Encoding(Enum):
+    PCM16 = auto()  # little-endian
+    MU_LAW = auto()
+    A_LAW = auto()
+
+    @property
+    def rate_hz(self) -> int:
+        return 24_000 if self is Encoding.PCM16 else 8_000
+
+    def seconds(self, size_bytes: int) -> float:
+        return size_bytes / self.rate_hz / (2 if self is Encoding.PCM16 else 1)
+
+
+def _mu_law_table() -> Pcm:
+    """ITU-T G.711: a sign, three bits of exponent and four of mantissa, all inverted."""
+    code = np.arange(256) ^ 0xFF
+    size = ((((code & 15) << 3) + 132) << ((code >> 4) & 7)) - 132
+    return np.where(code & 128, -size, size).astype(np.int16)
+
+
+def _a_law_table() -> Pcm:
+    """The same fields, with every other bit inverted. The two lowest exponents share one step."""
+    code = np.arange(256) ^ 0x55
+    exponent, mantissa = (code >> 4) & 7, ((code & 15) << 4) + 8
+    size = np.where(exponent, (mantissa + 256) << np.maximum(exponent - 1, 0), mantissa)
+    return np.where(code & 128, size, -size).astype(np.int16)
+
+
+_TABLES = {Encoding.MU_LAW: _mu_law_table(), Encoding.A_LAW: _a_law_table()}
+
+
+class PcmDecoder:
+    def __init__(self, encoding: Encoding) -> None:
+        self._table = _TABLES.get(encoding)
+        self._half_sample = b""
+
+    def decode(self, chunk: bytes) -> Pcm:
+        if self._table is not None:
+            return self._table[np.frombuffer(chunk, np.uint8)]
+        chunk = self._half_sample + chunk
+        self._half_sample = chunk[len(chunk) & ~1 :]
+        return np.frombuffer(chunk, "<i2", len(chunk) // 2)
+
+
+def for_whisper(pcm: Pcm, rate_hz: int) -> Samples:
+    samples: Samples = soxr.resample(pcm * np.float32(2**-15), rate_hz, RATE_HZ)
+    return samples
