@@ -7,6 +7,10 @@ objectives:
     match: {max_audio: 5s}
     percentile: 95
     within: 2s
+  - name: live
+    match: {class: live}      # counted from the end of the speech, so the hangover is part of it
+    percentile: 95
+    within: 2s
   - name: clips
     match: {max_audio: 30s}   # all that fits in one Whisper window
     percentile: 95

@@ -6,6 +6,10 @@ objectives:
     match: {max_audio: 5s}
     percentile: 95
     within: 1s
+  - name: live
+    match: {class: live}
+    percentile: 95
+    within: 1.5s              # from the end of the speech: the hangover, and the second that a command gets
   - name: everything
     percentile: 99
     within: 5s

@@ -20,9 +20,6 @@ class Encoding(Enum):
     def rate_hz(self) -> int:
         return 24_000 if self is Encoding.PCM16 else 8_000
 
-    def seconds(self, size_bytes: int) -> float:
-        return size_bytes / self.rate_hz / (2 if self is Encoding.PCM16 else 1)
-
 
 def _mu_law_table() -> Pcm:
     """ITU-T G.711: a sign, three bits of exponent and four of mantissa, all inverted."""
@@ -58,3 +55,7 @@ class PcmDecoder:
 def for_whisper(pcm: Pcm, rate_hz: int) -> Samples:
     samples: Samples = soxr.resample(pcm * np.float32(2**-15), rate_hz, RATE_HZ)
     return samples
+
+
+def from_floats(samples: Samples) -> Pcm:
+    return np.clip(np.rint(samples * 2**15), -(2**15), 2**15 - 1).astype("<i2")

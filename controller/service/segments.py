@@ -21,6 +21,7 @@ _SPACES_AND_CONTROLS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _SENTENCE_END = re.compile(r"[.?!…\u3002\uff01\uff1f\u061f\u0964][\"'”»」)]*$")
 _TITLE = re.compile(r"\s*(Mr|Mrs|Ms|Dr|St|Prof|Sr|Sra|[A-Z])\.$")
 _CLAUSE_ENDS = (",", ";", ":", "\u3001", "\uff0c", "\u060c")
+_WRITTEN_WITHOUT_SPACES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,11 @@ class TimedSegment:
     temperature: float
     avg_logprob: float | None
     no_speech_prob: float | None
+
+
+def separator_for(language: str | None) -> str:
+    """What goes between two stretches of text."""
+    return "" if language in _WRITTEN_WITHOUT_SPACES else " "
 
 
 def to_segments(

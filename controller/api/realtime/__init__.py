@@ -1,13 +1,5 @@
-"""Live transcription, in OpenAI's Realtime WebSocket protocol."""
+"""Live transcription, in OpenAI's Realtime WebSocket protocol. The `openai` SDK's types are the reference."""
 
-from aiohttp import web
+from controller.api.realtime.door import RealtimeDoor
 
-from controller.service.services import Services
-
-
-class RealtimeDoor:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-
-    def table(self) -> list[web.RouteDef]:
-        return []
+__all__ = ["RealtimeDoor"]
