@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import os
 import re
 import sys
 import time
@@ -13,9 +12,10 @@ from email.utils import mktime_tz, parsedate_tz
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO
-from urllib.parse import urlsplit
 
 import typer
+
+from controller.cli.client import DEFAULT_URL, base_url, key_headers, unreachable, why
 
 if TYPE_CHECKING:
     import aiohttp
@@ -45,7 +45,7 @@ class ExitCode(IntEnum):
 
 def transcribe(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Audio files; - is standard input.")],
-    url: Annotated[str, typer.Option(help="Where the daemon listens.")] = "http://127.0.0.1:8080",
+    url: Annotated[str, typer.Option(help="Where the daemon listens.")] = DEFAULT_URL,
     language: Annotated[str | None, typer.Option(help="The language spoken, such as en or French.")] = None,
     translate: Annotated[bool, typer.Option("--translate", help="Translate into English.")] = False,
     response_format: Annotated[
@@ -54,14 +54,32 @@ def transcribe(
     prompt: Annotated[str | None, typer.Option(help="Names and spellings to expect.")] = None,
     model: Annotated[str, typer.Option(help="The model to ask for.")] = "whisper-1",
     jobs: Annotated[int, typer.Option(min=1, max=64, help="How many files to send at once.")] = 4,
+    live: Annotated[
+        bool, typer.Option("--live", help="Stream one file in real time, or 16-bit PCM from standard input.")
+    ] = False,
+    rate: Annotated[
+        int | None, typer.Option(min=8000, max=192_000, help="Of raw PCM on standard input; 24000 if unset.")
+    ] = None,
 ) -> None:
     """Send audio files to a running daemon and print their transcripts, in the order given.
 
     Exits with 1 if a file failed, 3 if the daemon stayed busy, and 4 if it could not be reached.
+    A key is taken from SHORTCUE_API_KEY, and a private certificate authority from SSL_CERT_FILE.
     """
+    if rate and not (live and files == ["-"]):
+        raise typer.BadParameter("is only for `--live -`", param_hint="--rate")
+    if live:
+        from controller.cli.live import LiveRequest, transcribe_live
+
+        if len(files) > 1 or translate or response_format not in (Format.TEXT, Format.JSON):
+            raise typer.BadParameter("transcribes one file, to text or json", param_hint="--live")
+        settings = {"model": model, "language": language, "prompt": prompt}
+        stream = LiveRequest(base_url(url), key_headers(), settings, response_format is Format.JSON)
+        raise typer.Exit(int(asyncio.run(transcribe_live(stream, files[0], rate))))
     fields = {"model": model, "response_format": response_format, "language": language, "prompt": prompt}
     request = _Request(
-        base_url=_base_url(url),
+        base_url=base_url(url),
+        headers=key_headers(),
         route="/v1/audio/translations" if translate else "/v1/audio/transcriptions",
         fields={name: str(value) for name, value in fields.items() if value is not None},
         wants_json=response_format in (Format.JSON, Format.VERBOSE_JSON),
@@ -72,6 +90,7 @@ def transcribe(
 @dataclass(frozen=True, slots=True)
 class _Request:
     base_url: str
+    headers: Mapping[str, str]
     route: str
     fields: Mapping[str, str]
     wants_json: bool
@@ -84,36 +103,24 @@ class _Result:
     retry_after_s: float | None = None
 
 
-def _base_url(url: str) -> str:
-    """Accept `host:port`, and the `/v1` that OpenAI clients are configured with."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise typer.BadParameter(f"{url!r} is not of the form http://HOST:PORT", param_hint="--url")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
-
-
 async def _transcribe_all(files: list[str], request: _Request, jobs: int) -> ExitCode:
     import aiohttp
 
     slots = asyncio.Semaphore(jobs)
-    unreachable: _Result | None = None
+    gone: _Result | None = None
 
     async def in_turn(file: str) -> _Result:
-        nonlocal unreachable
+        nonlocal gone
         async with slots:
             # With the daemon gone, each file that is left would only wait out the same failure.
-            result = unreachable or await _transcribe_file(session, request, file)
+            result = gone or await _transcribe_file(session, request, file)
             if result.code is ExitCode.UNREACHABLE:
-                unreachable = result
+                gone = result
             return result
 
     # A long recording takes as long as it takes, so only connecting has a time limit.
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S)
-    async with aiohttp.ClientSession(timeout=timeout) as session:
+    async with aiohttp.ClientSession(timeout=timeout, headers=request.headers) as session:
         tasks = [asyncio.create_task(in_turn(file)) for file in files]
         try:
             return await _print_in_order(files, tasks, request)
@@ -189,18 +196,9 @@ async def _post(session: "aiohttp.ClientSession", request: _Request, audio: Bina
         async with session.post(request.base_url + request.route, data=form, allow_redirects=False) as reply:
             return _interpret(reply, (await reply.read()).decode(errors="replace"), request)
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL) as error:
-        advice = "Start it with `shortcue serve`, or give its address with --url."
-        address = urlsplit(request.base_url).netloc.rpartition("@")[2]
-        return _Result(ExitCode.UNREACHABLE, f"cannot reach shortcue at {address} ({_why(error)}). {advice}")
+        return _Result(ExitCode.UNREACHABLE, unreachable(request.base_url, error))
     except aiohttp.ClientError as error:
-        return _Result(ExitCode.FAILED, f"the connection broke before a full reply came ({_why(error)})")
-
-
-def _why(error: Exception) -> str:
-    cause = getattr(error, "os_error", error)
-    if isinstance(cause, ConnectionError) and cause.errno:
-        return os.strerror(cause.errno)  # asyncio's own text is only "Connect call failed"
-    return " ".join(str(cause).split()) or type(cause).__name__
+        return _Result(ExitCode.FAILED, f"the connection broke before a full reply came ({why(error)})")
 
 
 def _interpret(reply: "aiohttp.ClientResponse", body: str, request: _Request) -> _Result:
