@@ -1,12 +1,15 @@
 """A CSV file as people and spreadsheets save it: any delimiter, a title above, decimal commas."""
 
+import copy
 import csv
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Self, TypeVar
 
 from controller.policy.notation import parse_duration_s, parse_number
 from controller.policy.problems import PolicyError, Problem
@@ -14,20 +17,15 @@ from controller.policy.text import read_lines
 
 T = TypeVar("T")
 
-_MAX_FILE_BYTES = 128 * 1024 * 1024
+_MAX_FILE_BYTES = 512 * 1024 * 1024
 _HEADER_WITHIN_LINES = 30
 _DELIMITERS = ",;\t|"
 _UNITS_S = {"": 1.0, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 1e-3, "min": 60.0}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_GROUPED_OR_DECIMAL = re.compile(r"[1-9]\d{0,2},\d{3}")
+_GROUPED_OR_DECIMAL = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED_WITH_DECIMAL_COMMA = re.compile(r"[1-9]\d{0,2}([. ]\d{3})+,\d+")
 _CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d([.,]\d+)?)")
 _FOOTER = re.compile(r"((grand|sub) ?)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
-
-
-class Cell(NamedTuple):
-    line: int
-    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,41 +33,53 @@ class Column:
     file: str
     name: str
     unit_s: float
-    cells: list[Cell]
+    lines: Sequence[int]
+    texts: Sequence[str]
+    has_decimal_commas: Callable[[], bool]  # in any column of its sheet
 
     def parsed(self, parse: Callable[[str], T]) -> list[T]:
-        values = []
-        for cell in self.cells:
+        values: dict[str, T] = {}
+        for text in dict.fromkeys(self.texts):
             try:
-                values.append(parse(cell.text))
+                values[text] = parse(text)
             except ValueError as error:
-                raise self.error(cell, str(error)) from None
-        return values
+                raise self.error(self.texts.index(text), str(error)) from None
+        return [values[text] for text in self.texts]
 
-    def seconds(self) -> list[float]:
-        """`1,234` is a decimal only if another cell shows that this column has decimal commas."""
-        commas = (cell.text for cell in self.cells if "," in cell.text and _NUMBER.fullmatch(cell.text))
-        decimal_commas = any(not _GROUPED_OR_DECIMAL.fullmatch(text) for text in commas)
+    def seconds(self, blank: float | None = None) -> list[float]:
+        """An empty cell is an error, unless `blank` stands for it."""
 
         def parse(text: str) -> float:
-            if not text:
-                raise ValueError("is empty")
-            if clock := _CLOCK.fullmatch(text):
-                return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-            if _GROUPED_WITH_DECIMAL_COMMA.fullmatch(text):
-                return float(re.sub(r"[. ]", "", text).replace(",", ".")) * self.unit_s
-            if text[-1].isalpha() and text[0].isdigit():
-                return parse_duration_s(text)
-            is_plain = _NUMBER.fullmatch(text) and (decimal_commas or "," not in text)
-            number = float(text.replace(",", ".") if is_plain else parse_number(text))
-            if not math.isfinite(number):
+            if not text and blank is not None:
+                return blank
+            if not math.isfinite(value_s := self._seconds(text)):
                 raise ValueError(f"{text!r} is too large")
-            return number * self.unit_s
+            return value_s
 
         return self.parsed(parse)
 
-    def error(self, cell: Cell, cause: str) -> PolicyError:
-        return PolicyError(self.file, [Problem(cause, cell.line, (self.name,))])
+    def counts(self) -> list[float]:
+        """An empty cell is NaN."""
+        return self.parsed(lambda text: float(parse_number(text, whole=True)) if text else math.nan)
+
+    def error(self, row: int, cause: str) -> PolicyError:
+        return PolicyError(self.file, [Problem(cause, self.lines[row], (self.name,))])
+
+    def _seconds(self, text: str) -> float:
+        if not text:
+            raise ValueError("is empty")
+        if _GROUPED_OR_DECIMAL.fullmatch(text):  # 1,234 and 1.234 mean what the sheet's other numbers show
+            if self.has_decimal_commas():
+                return float(text.replace(".", "").replace(",", ".")) * self.unit_s
+        elif _NUMBER.fullmatch(text):
+            return float(text.replace(",", ".")) * self.unit_s
+        if clock := _CLOCK.fullmatch(text):
+            return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+        if _GROUPED_WITH_DECIMAL_COMMA.fullmatch(text):
+            return float(re.sub(r"[. ]", "", text).replace(",", ".")) * self.unit_s
+        if text[-1].isalpha() and text[0].isdigit():
+            return parse_duration_s(text)
+        return float(parse_number(text)) * self.unit_s
 
 
 class Sheet:
@@ -81,43 +91,65 @@ class Sheet:
         header_line, delimiter, self._header = self._find_header(lines, names)
         if len(self._header) == 1:
             delimiter = "\t"  # so that a decimal comma does not split the only column
-        self._rows: list[tuple[int, list[str]]] = []
+        self._names = names
+        self._lines: list[int] = []
+        self._rows: list[tuple[str, ...]] = []
         reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=False)
         try:
             for row in reader:
-                self._add(header_line + reader.line_num, [cell.strip() for cell in row])
+                self._add(header_line + reader.line_num, tuple(map(str.strip, row)))
         except csv.Error as error:
-            raise self._error(f"cannot be read as CSV: {error}", header_line + reader.line_num) from None
-        main = self.column(names)
+            raise self.error(f"cannot be read as CSV: {error}", header_line + reader.line_num) from None
+        self._has_decimal_commas = cache(self._shows_decimal_commas)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def main(self) -> Column:
+        main = self.column(self._names)
         if main is None or not self._rows:
-            raise self._error("has no rows of data")
-        self.main = main
+            raise self.error("has no rows of data")
+        return main
+
+    def where(self, wanted: Sequence[bool]) -> Self:
+        part = copy.copy(self)
+        part._lines, part._rows = list(compress(self._lines, wanted)), list(compress(self._rows, wanted))
+        return part
 
     def column(self, names: Sequence[str]) -> Column | None:
         for name in names:
             places = [place for place, title in enumerate(self._header) if _unit_s(title, name)]
             if len(places) > 1:
                 titles = " and ".join(repr(self._header[place]) for place in places)
-                raise self._error(f"columns {titles} could both be the {name}; keep one")
+                raise self.error(f"columns {titles} could both be the {name}; keep one")
             for place in places:
                 title = self._header[place]
-                cells = [Cell(line, row[place] if place < len(row) else "") for line, row in self._rows]
-                return Column(self._file, title, _unit_s(title, name), cells)
+                texts = [row[place] if place < len(row) else "" for row in self._rows]
+                unit_s = _unit_s(title, name)
+                return Column(self._file, title, unit_s, self._lines, texts, self._has_decimal_commas)
         return None
 
-    def _add(self, line: int, row: list[str]) -> None:
+    def _shows_decimal_commas(self) -> bool:
+        with_commas = (text for row in self._rows for text in row if "," in text)
+        return any(
+            _GROUPED_WITH_DECIMAL_COMMA.fullmatch(text)
+            or (_NUMBER.fullmatch(text) and not _GROUPED_OR_DECIMAL.fullmatch(text))
+            for text in with_commas
+        )
+
+    def _add(self, line: int, row: tuple[str, ...]) -> None:
         if not any(row) or row[0].startswith("# ") or row[: len(self._header)] == self._header:
             return
         if _FOOTER.fullmatch(row[0]):
             return
         if any(row[len(self._header) :]):
             advice = "quote any value that holds the delimiter"
-            raise self._error(
-                f"has {len(row)} values, but the header has {len(self._header)}; {advice}", line
-            )
-        self._rows.append((line, row))
+            raise self.error(f"has {len(row)} values, but the header has {len(self._header)}; {advice}", line)
+        self._lines.append(line)
+        self._rows.append(row)
 
-    def _find_header(self, lines: list[str], names: Sequence[str]) -> tuple[int, str, list[str]]:
+    def _find_header(self, lines: list[str], names: Sequence[str]) -> tuple[int, str, tuple[str, ...]]:
         top = [line[:10_000] for line in lines[:_HEADER_WITHIN_LINES]]
         for number, line in enumerate(top, 1):
             split = {
@@ -125,15 +157,15 @@ class Sheet:
                 for mark in _DELIMITERS
             }
             delimiter = max(_DELIMITERS, key=lambda mark: len(split[mark]))
-            titles = [title.strip() for title in split[delimiter]]
+            titles = tuple(title.strip() for title in split[delimiter])
             if any(_unit_s(title, name) for title in titles for name in names):
                 return number, delimiter, titles
         if all(_NUMBER.fullmatch(line.strip()) for line in top if line.strip()):
-            return 0, "\t", [names[0]]
+            return 0, "\t", (names[0],)
         wanted = ", ".join(f"{name}_s" for name in names[:3])
-        raise self._error(f"has no column with a name such as {wanted} in its first {len(top)} lines")
+        raise self.error(f"has no column with a name such as {wanted} in its first {len(top)} lines")
 
-    def _error(self, cause: str, line: int | None = None) -> PolicyError:
+    def error(self, cause: str, line: int | None = None) -> PolicyError:
         return PolicyError(self._file, [Problem(cause, line)])
 
 

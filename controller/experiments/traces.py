@@ -1,17 +1,40 @@
-"""Users' own CSV files of durations and arrivals."""
+"""Traces that the daemon recorded, and users' own CSV files of durations and arrivals."""
 
+import math
 import re
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from itertools import repeat
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from controller.core.outcome import Outcome
+from controller.core.traits import Task, Traits
 from controller.experiments.sheet import Column, Sheet
 from controller.languages import parse_language
+from controller.policy.problems import PolicyError, Problem
+from controller.policy.spelling import advice
+from controller.simulation import trace_format
+from controller.simulation.traffic import (
+    REQUEST_COLUMNS,
+    WINDOW_COLUMNS,
+    RequestRecord,
+    Table,
+    Traffic,
+    by_time,
+    ended_as,
+    engine_load,
+)
 
-_DURATION_NAMES = ("duration", "audio", "audio_duration", "length", "seconds")
+T = TypeVar("T")
+
+DURATION_NAMES = ("duration", "audio", "audio_duration", "length", "seconds")
 _ARRIVAL_NAMES = ("offset", "arrival", "arrived", "arrival_time", "timestamp", "time", "at")
+_SUFFIXES = (".csv", ".tsv")
 _LONGEST_AUDIO_S = 24 * 3600
+_MOST_COUNTED = 10_000_000  # of one request's tokens or windows
 _LATEST_UNIX_S = 1e11
 _SPREADSHEET_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
 _DATE = re.compile(r"\d{1,4}([-/. ])\w{1,9}\1\d{1,4}([ T]|$)")
@@ -22,56 +45,206 @@ class TracedRequest(NamedTuple):
     offset_s: float  # from the first arrival
     audio_s: float | None = None  # None: drawn from the scenario's durations
     language: str | None = None
+    task: Task = Task.TRANSCRIBE
+    tenant: str = "default"
+    request_class: str = "default"
+    tokens: float | None = None  # the whole request's
 
 
 def read_durations(path: Path) -> list[float]:
-    sheet = Sheet(path, _DURATION_NAMES)
-    return _durations(sheet.main)
+    durations_s = []
+    for file in _files(path):
+        sheet = Sheet(file, DURATION_NAMES)
+        if recorded := _recorded(sheet):
+            durations_s += engine_load(_requests(recorded[0], recorded=True))["audio_s"].tolist()
+        else:
+            durations_s += _durations(sheet.main)
+    if not durations_s:
+        raise _no_requests(path)
+    return durations_s
 
 
 def read_arrivals(path: Path) -> list[TracedRequest]:
-    """Arrival times in seconds or as ISO dates, in any order, with durations and languages if it has them."""
-    sheet = Sheet(path, _ARRIVAL_NAMES)
-    times_s = _times(sheet.main)
-    audio, language = sheet.column(_DURATION_NAMES), sheet.column(("language", "lang"))
-    if audio and all(_FILE_NAME.fullmatch(cell.text) for cell in audio.cells):
-        audio = sheet.column([name for name in _DURATION_NAMES if name != "audio"])
-    first_s = min(times_s)
-    requests = map(
-        TracedRequest,
-        [at_s - first_s for at_s in times_s],
-        _durations(audio) if audio else repeat(None),
-        language.parsed(parse_language) if language else repeat(None),
+    requests = read_traffic(path).requests
+    first_s = float(requests["at_s"][0])
+    whole = ended_as(requests, Outcome.COMPLETED) | ended_as(requests, None)
+    return [
+        TracedRequest(
+            each.at_s - first_s,
+            None if math.isnan(each.audio_s) else each.audio_s,
+            each.traits.language,
+            each.traits.task,
+            each.traits.tenant,
+            each.traits.request_class,
+            each.tokens if is_whole and each.tokens >= 0 else None,
+        )
+        for each, is_whole in zip(map(RequestRecord._make, requests.tolist()), whole, strict=True)
+    ]
+
+
+def read_traffic(path: Path, progress: Callable[[str], None] = lambda _: None) -> Traffic:
+    """A file, or every one in a folder, with rows in any order. Only a recorded trace has windows."""
+    files = _files(path)
+    requests, windows = [np.empty(0, REQUEST_COLUMNS)], [np.empty(0, WINDOW_COLUMNS)]
+    for number, file in enumerate(files, 1):
+        progress(f"Reading file {number} of {len(files)}")
+        sheet = Sheet(file, _ARRIVAL_NAMES)
+        if recorded := _recorded(sheet):
+            requests.append(_requests(recorded[0], recorded=True))
+            windows.append(_windows(recorded[1]))
+        else:
+            requests.append(_requests(sheet, recorded=False))
+    traffic = Traffic(by_time(engine_load(np.concatenate(requests))), by_time(np.concatenate(windows)))
+    if not len(traffic.requests):
+        raise _no_requests(path)
+    return traffic
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # Beside recorded files there may be a copy that a spreadsheet saved, which would count twice.
+    files = sorted(path.glob(trace_format.FILE_PATTERN)) or sorted(
+        file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")
     )
-    return sorted(requests, key=lambda request: request.offset_s)
+    if not files:
+        raise PolicyError(str(path), [Problem("this folder holds no .csv file")])
+    return [file for file in files if not _cut_within_header(file)]
+
+
+def _cut_within_header(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return trace_format.HEADER.encode().startswith(
+            opened.read(2 * len(trace_format.HEADER)).rstrip(b"\0")
+        )
+
+
+def _no_requests(path: Path) -> PolicyError:
+    return PolicyError(str(path), [Problem("has no rows of requests that needed an engine")])
+
+
+def _recorded(sheet: Sheet) -> tuple[Sheet, Sheet] | None:
+    """Its requests and its windows, if the daemon recorded it."""
+    kinds = (trace_format.REQUEST, trace_format.WINDOW)
+    record, version = sheet.column(["record"]), sheet.column(["version"])
+    if record is None or not (version or any(text.lower() in kinds for text in set(record.texts))):
+        return None
+    if version:
+        sheet = sheet.where(version.parsed(_is_whole))
+    found = _needed(sheet, "record").parsed(lambda text: _one_of(text, kinds))
+    requests, windows = (sheet.where([each == kind for each in found]) for kind in kinds)
+    return requests, windows
+
+
+def _is_whole(version: str) -> bool:
+    """A crash can cut a line short, and then it has no version."""
+    if version and not re.fullmatch(rf"{trace_format.VERSION}([.,]0*)?", version):
+        raise ValueError(f"this shortcue reads version {trace_format.VERSION}, not {version!r}; upgrade it")
+    return bool(version)
+
+
+def _requests(sheet: Sheet, *, recorded: bool) -> Table:
+    if recorded and not len(sheet):
+        return np.empty(0, REQUEST_COLUMNS)
+    table = np.empty(len(sheet), REQUEST_COLUMNS)
+    for name in ("audio_s", "sent_audio_s", "windows", "tokens", "prepare_s", "latency_s"):
+        table[name] = math.nan
+    table["at_s"] = _times(sheet.column(_ARRIVAL_NAMES) or sheet.main if recorded else sheet.main)
+    table["traits"] = _traits(sheet)
+    if tokens := sheet.column(["tokens"]):
+        table["tokens"] = _counts(tokens)
+    if not recorded:
+        audio = sheet.column(DURATION_NAMES)
+        if audio and all(map(_FILE_NAME.fullmatch, audio.texts)):
+            audio = sheet.column([name for name in DURATION_NAMES if name != "audio"])
+        table["audio_s"] = _durations(audio) if audio else math.nan
+        return table
+    for name in ("audio", "sent_audio", "latency"):
+        table[f"{name}_s"] = _spans(_needed(sheet, name))
+    table["prepare_s"] = _needed(sheet, "prepare").seconds(blank=math.nan)
+    table["windows"] = _counts(_needed(sheet, "windows"))
+    table["outcome"] = _needed(sheet, "outcome").parsed(lambda text: _one_of(text, list(Outcome)))
+    return table
+
+
+def _windows(sheet: Sheet) -> Table:
+    table = np.empty(len(sheet), WINDOW_COLUMNS)
+    if len(sheet):
+        table["at_s"] = _times(sheet.main)
+        table["audio_s"] = _spans(_needed(sheet, "audio"))
+        table["latency_s"] = _spans(_needed(sheet, "latency"))
+        table["tokens"] = _counts(_needed(sheet, "tokens"))
+        table["replica"] = _needed(sheet, "replica").parsed(trace_format.plain_text)
+    return table[table["tokens"] >= 0]
+
+
+def _needed(sheet: Sheet, name: str) -> Column:
+    if column := sheet.column([name]):
+        return column
+    raise sheet.error(f"is a recorded trace, but has lost its column for {name}")
+
+
+def _traits(sheet: Sheet) -> list[Traits]:
+    def values(names: Sequence[str], parse: Callable[[str], T]) -> list[T]:
+        column = sheet.column(names)
+        return column.parsed(parse) if column else [parse("")] * len(sheet)
+
+    def name(text: str) -> str:
+        return trace_format.plain_text(text) or "default"
+
+    tasks = values(["task"], lambda text: _one_of(text or Task.TRANSCRIBE, list(Task)))
+    languages = values(["language", "lang"], parse_language)
+    return list(map(cache(Traits), tasks, languages, values(["tenant"], name), values(["class"], name)))
+
+
+def _one_of(text: str, choices: Sequence[T]) -> T:
+    by_name = {str(choice): choice for choice in choices}
+    if text.lower() not in by_name:
+        raise ValueError(f"unknown value {text!r}; {advice(text, by_name)}")
+    return by_name[text.lower()]
 
 
 def _times(column: Column) -> list[float]:
-    first = column.cells[0]
-    if _DATE.match(first.text):
+    first = column.texts[0]
+    if _DATE.match(first):
         return column.parsed(_timestamp_s)
+    if re.fullmatch(r"\d+:\d\d([.,]\d+)?", first):
+        raise column.error(0, f"{first} has lost its date, or its seconds; format the column as ISO times")
     times_s = column.seconds()
     if times_s[0] > _LATEST_UNIX_S:
-        raise column.error(first, f"{first.text} is too large for seconds; name its unit, as in timestamp_ms")
+        raise column.error(0, f"{first} is too large for seconds; name its unit, as in timestamp_ms")
     if column.name.lower() in ("timestamp", "time") and all(
         day in _SPREADSHEET_DAYS for day in map(int, times_s)
     ):
-        advice = "format the column as ISO times, or name it timestamp_s"
-        raise column.error(first, f"{first.text} could be seconds or a spreadsheet's date; {advice}")
+        fix = "format the column as ISO times, or name it timestamp_s"
+        raise column.error(0, f"{first} could be seconds or a spreadsheet's date; {fix}")
     return times_s
 
 
 def _durations(column: Column) -> list[float]:
-    durations_s = column.seconds()
-    for cell, audio_s in zip(column.cells, durations_s, strict=True):
-        if not 0 < audio_s <= _LONGEST_AUDIO_S:
-            raise column.error(cell, f"{cell.text!r} is not a duration between 0 and 24 hours")
-    return durations_s
+    return _within(
+        column, column.seconds(), math.ulp(0), _LONGEST_AUDIO_S, "a duration between 0 and 24 hours"
+    )
+
+
+def _spans(column: Column) -> list[float]:
+    return _within(column, column.seconds(), 0, 30 * _LONGEST_AUDIO_S, "a length of time")
+
+
+def _counts(column: Column) -> list[float]:
+    return _within(column, column.counts(), 0, _MOST_COUNTED, f"a count from 0 to {_MOST_COUNTED:,}")
+
+
+def _within(column: Column, values: list[float], least: float, most: float, what: str) -> list[float]:
+    for row, value in enumerate(values):
+        if value < least or value > most:
+            raise column.error(row, f"{column.texts[row]!r} is not {what}")
+    return values
 
 
 def _timestamp_s(text: str) -> float:
     try:
-        moment = datetime.fromisoformat(text.replace("/", "-"))
+        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
     except ValueError:
         raise ValueError(f"{text!r} is not an ISO time, such as 2026-03-01 14:30:05.250") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

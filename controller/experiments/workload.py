@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from controller.core.kappa import DEFAULT_KAPPA
@@ -78,7 +79,7 @@ class _Clips:
     def __init__(self, scenario: Scenario, rng: random.Random) -> None:
         self._scenario = scenario
         self._rng = rng
-        self._traits: dict[str, Traits] = {}
+        self._traits = cache(Traits)
         self._cumulative_weights = {
             clips: list(itertools.accumulate(audio_s**exponent for audio_s in scenario.durations_s))
             for clips, exponent in _WEIGHT_EXPONENTS.items()
@@ -92,8 +93,9 @@ class _Clips:
             (audio_s,) = rng.choices(scenario.durations_s, cum_weights=self._cumulative_weights[phase.clips])
         if language is None:
             (language,) = rng.choices(list(phase.languages), list(phase.languages.values()))
-        if language not in self._traits:
-            self._traits[language] = Traits(language=language)
+        traits = self._traits(request.task, language, request.tenant, request.request_class)
         speaking_rate = max(0.2, rng.gauss(1.0, speaking_rate_spread(audio_s)))
         tokens_per_s = scenario.kappa.get(language, DEFAULT_KAPPA) * speaking_rate
-        return Arrival(at_s * scenario.time_scale, audio_s, self._traits[language], tokens_per_s)
+        if request.tokens is not None:
+            tokens_per_s = request.tokens / audio_s
+        return Arrival(at_s * scenario.time_scale, audio_s, traits, tokens_per_s)

@@ -36,7 +36,7 @@ def read_text(path: Path) -> str:
 def read_lines(path: Path, max_bytes: int) -> list[str]:
     raw = _read_bytes(path, max_bytes)
     # A byte of some legacy encoding does no harm in a comment. In a value, the parser reports it.
-    text = raw.decode(_encoding(raw), errors="replace")
+    text = raw.decode(_encoding(raw), errors="replace").rstrip("\0")  # a power cut can leave zeros at the end
     if "\0" in text:
         raise PolicyError(str(path), [Problem("this is not a text file")])
     return re.split(r"\r{0,2}\n|\r", _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))

@@ -1,7 +1,29 @@
+import csv
+import io
+import re
+
 import pytest
 
-from controller.experiments.traces import TracedRequest, read_arrivals, read_durations
+from controller.core.outcome import Outcome
+from controller.core.traits import Task, Traits
+from controller.experiments.scenario import load_scenario
+from controller.experiments.traces import TracedRequest, read_arrivals, read_durations, read_traffic
+from controller.experiments.workload import draw_workload
 from controller.policy import PolicyError
+from controller.simulation.trace_format import HEADER, lines
+from controller.simulation.traffic import RequestRecord, WindowRecord
+
+NOON_S = 1_772_366_400.0
+REQUESTS = [
+    RequestRecord(
+        NOON_S, 1.125, 1.0, 1, 4, 0.002, 0.25, Outcome.COMPLETED, Traits(Task.TRANSLATE, "hi", "=1+1")
+    ),
+    RequestRecord(
+        NOON_S + 2.5, 1200.5, 0, 0, 0, 0.5, 0.001, Outcome.SHED, Traits(tenant="007", request_class="é")
+    ),
+]
+WINDOWS = [WindowRecord(NOON_S + 0.125, 1.0, 4, 0.125, "10.0.0.1:8001")]
+RECORDED = HEADER + "".join(lines([*WINDOWS, *REQUESTS]))
 
 
 @pytest.fixture
@@ -77,8 +99,82 @@ def test_a_column_of_file_names_is_not_taken_for_durations(saved):
         ("1772366400000", "timestamp_ms"),
         ("46082.5", "spreadsheet's date"),
         ("01/03/2026 12:00", "not an ISO time"),
+        ("40:38.1", "has lost its date"),
     ],
 )
 def test_times_that_could_be_misread_are_refused(saved, time, message):
     with pytest.raises(PolicyError, match=message):
         read_arrivals(saved(f"timestamp\n{time}\n"))
+
+
+def from_a_german_spreadsheet(text):
+    """It drops trailing zeros, groups thousands, and takes a leading apostrophe to mean text."""
+
+    def cell(value):
+        if re.fullmatch(r"\d+\.\d+", value):
+            return f"{float(value):,g}".translate(str.maketrans(",.", ".,"))
+        return value.removeprefix("'")
+
+    saved = io.StringIO()
+    rows = [["Verkehr im März"], *([cell(value) for value in row] for row in csv.reader(io.StringIO(text)))]
+    csv.writer(saved, delimiter=";").writerows(rows)
+    return saved.getvalue().encode("utf-16")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        RECORDED,
+        from_a_german_spreadsheet(RECORDED),
+        RECORDED + "\0" * 100,
+        RECORDED + HEADER,
+        RECORDED
+        + "".join(lines([REQUESTS[0]._replace(outcome=Outcome.INVALID), REQUESTS[0]._replace(windows=0)])),
+    ],
+    ids=["as written", "spreadsheet", "power cut", "joined", "requests that need no engine"],
+)
+def test_a_recorded_trace_reads_back(saved, content):
+    traffic = read_traffic(saved(content))
+    assert traffic.requests.tolist() == REQUESTS
+    assert traffic.windows.tolist() == WINDOWS
+
+
+def test_a_last_line_cut_anywhere_is_left_out(saved):
+    (line,) = lines(REQUESTS[1:])
+    for length in range(len(line.encode()) - 1):
+        assert read_traffic(saved(RECORDED.encode() + line.encode()[:length])).requests.tolist() == REQUESTS
+
+
+def test_no_cell_of_a_recorded_trace_is_a_formula():
+    names = ["=cmd|'x'!A0", "+1", "-1", "@SUM(1)", "\t=1", "a\n=1", 'a","=1']
+    written = lines(REQUESTS[0]._replace(traits=Traits(tenant=name, request_class=name)) for name in names)
+    rows = list(csv.reader(io.StringIO("".join(written))))
+    assert [len(row) for row in rows] == [HEADER.count(",") + 1] * len(names)
+    assert not any(cell.startswith(("=", "+", "-", "@", "\t")) for row in rows for cell in row)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (RECORDED.replace(",1\n", ",2\n"), ":2: version: this shortcue reads version 1, not '2'"),
+        (RECORDED.replace("latency_s", "remark"), "lost its column for latency"),
+        (RECORDED.replace("shed", "lost"), ":4: outcome: unknown value 'lost'"),
+        (HEADER, "no rows"),
+    ],
+    ids=["newer", "column", "outcome", "empty"],
+)
+def test_a_damaged_recording_is_explained(saved, content, message):
+    with pytest.raises(PolicyError, match=message):
+        read_traffic(saved(content))
+
+
+def test_a_folder_is_one_trace_that_a_scenario_can_replay(tmp_path):
+    contents = [HEADER + lines(REQUESTS)[1], HEADER + "".join(lines([REQUESTS[0], *WINDOWS])), HEADER[:9], ""]
+    for number, content in enumerate(contents):
+        (tmp_path / f"trace-2026030{number}T120000.0Z-ab.csv").write_text(content, encoding="utf-8")
+    (tmp_path / "my copy.csv").write_text(RECORDED, encoding="utf-8")
+    assert sorted(read_durations(tmp_path)) == [1.125, 1200.5]
+    first, second = draw_workload(load_scenario("calm").replaying(read_arrivals(tmp_path)), 0).arrivals
+    assert (first.traits, first.tokens_per_s) == (REQUESTS[0].traits, 4 / 1.125)
+    assert (second.at_s, second.traits.tenant) == (2.5, "007")
+    assert second.tokens_per_s > 1  # it was shed, so the trace does not know its tokens
