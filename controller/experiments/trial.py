@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from controller.control.loop import Decision
+from controller.control.rehearsal import enforced
 from controller.control.virtual import VirtualLoop
 from controller.core.jobs import Request
 from controller.core.replica import ReplicaProfile
 from controller.core.scheduler import Scheduler
-from controller.core.settings import OrderName, Settings, WhenFull
+from controller.core.settings import OrderName, Settings
 from controller.experiments.scenario import Scenario
 from controller.experiments.summary import Summary, summarise
 from controller.experiments.workload import draw_workload
@@ -42,10 +43,15 @@ class Trial:
 
 def settings_for(setup: str, settings: Settings) -> Settings:
     if setup == DIRECT:  # no daemon: every window goes to the engine on arrival
-        return replace(settings, pinned_order=OrderName.FCFS, in_flight=_NO_BOUND, max_requests=_NO_BOUND)
-    if settings.when_full is WhenFull.WAIT:  # a simulated sender has nowhere to wait but the queue
-        settings = replace(settings, max_requests=2 * settings.max_requests)
-    return replace(settings, pinned_order=None if setup == ADAPTIVE else OrderName(setup))
+        return replace(
+            settings,
+            pinned_order=OrderName.FCFS,
+            in_flight=_NO_BOUND,
+            max_requests=_NO_BOUND,
+            max_audio_s=math.inf,
+            observing=False,
+        )
+    return replace(enforced(settings), pinned_order=None if setup == ADAPTIVE else OrderName(setup))
 
 
 def run_trial(scenario: Scenario, setup: str, seed: int) -> Trial:
