@@ -1,5 +1,68 @@
-"""`shortcue plan`."""
+"""`shortcue plan`: capacity from real traffic."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from controller.cli import scenario_options as options
+from controller.cli.charting import check_chart
 
 
-def plan() -> None:
-    """Find how many replicas hold the objectives on a trace."""
+def plan(
+    trace: Annotated[
+        Path, typer.Argument(help="A recorded trace or its folder, or a CSV file of arrivals and durations.")
+    ],
+    policy: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|NAME", help="The policy to enforce.", show_default="the built-in one"),
+    ] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|NAME",
+            help="A ready engine model, or a file from `shortcue calibrate`.",
+            show_default="fitted to the trace",
+        ),
+    ] = None,
+    growth: Annotated[
+        float, typer.Option(min=1, max=20, help="Also plan for this many times the traffic.")
+    ] = 2,
+    sample: Annotated[
+        int, typer.Option(min=100, help="The most requests to simulate: those around a longer trace's peaks.")
+    ] = 10_000,
+    json_path: options.JsonPath = None,
+    chart: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Find how many replicas hold the objectives on a trace, with shortcue and without."""
+    from rich.console import Console
+    from rich.text import Text
+    from threadpoolctl import threadpool_limits
+
+    from controller.experiments.plan_report import print_plan
+    from controller.experiments.planning import make_plan
+    from controller.policy import load_policy
+
+    options.check_writable(json_path, chart)
+    check_chart(chart)
+    if json_path and json_path.resolve() == trace.resolve():
+        raise typer.BadParameter("it would overwrite the trace", param_hint="--json")
+    with options.explaining_mistakes():
+        settings = load_policy(policy).settings()
+        # The fits are tiny, and BLAS threads would only fight for the cores.
+        with Console(stderr=True).status("Planning") as status, threadpool_limits(1):
+            found = make_plan(trace, settings, engine, growth, sample, lambda text: status.update(Text(text)))
+        print_plan(found)
+        if json_path:
+            json_path.write_text(json.dumps(found.as_json(), indent=2) + "\n", encoding="utf-8")
+        if chart and found.needs:
+            from controller.experiments.plan_chart import draw_plan
+
+            draw_plan(found, chart)
+        elif chart:
+            typer.echo(f"{chart} was not drawn, since there is no count to show.", err=True)
+    if found.hopeless or not found.needs or any(need.with_shortcue.needed is None for need in found.needs):
+        raise typer.Exit(1)

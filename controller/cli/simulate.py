@@ -1,6 +1,5 @@
 """`shortcue simulate`: the real scheduler on virtual time."""
 
-import importlib.util
 import json
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +7,7 @@ from typing import Annotated
 import typer
 
 from controller.cli import scenario_options as options
-
-_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+from controller.cli.charting import check_chart
 
 
 def simulate(
@@ -40,10 +38,7 @@ def simulate(
 
     setups = _setups(orders)
     options.check_writable(json_path, chart)
-    if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
-        raise typer.BadParameter(f"its name must end in {', '.join(_CHART_SUFFIXES)}", param_hint="--chart")
-    if chart and not importlib.util.find_spec("matplotlib"):
-        raise typer.BadParameter("charts need the `plot` extra: pip install matplotlib", param_hint="--chart")
+    check_chart(chart)
     with options.explaining_mistakes():
         scenario = options.chosen_scenario(name, policy, rate, durations, arrivals)
         scenario = scenario.on(engine) if engine else scenario

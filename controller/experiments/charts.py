@@ -14,7 +14,7 @@ from controller.experiments.summary import latencies
 from controller.experiments.trial import Trial
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = {
+COLOURS = {
     "direct": "#000000",
     "fcfs": "#999999",
     "sjf": "#E69F00",
@@ -49,7 +49,7 @@ def draw_comparison(comparison: Comparison, path: Path) -> None:
 
 
 def _plot_latencies(by_share: Axes, by_length: Axes, trial: Trial, setup: str) -> None:
-    style = {"color": _COLOURS[setup], "linewidth": 2.4 if setup == "adaptive" else 1.4}
+    style = {"color": COLOURS[setup], "linewidth": 2.4 if setup == "adaptive" else 1.4}
     done = sorted((r for r in trial.requests if r.outcome is Outcome.COMPLETED), key=lambda r: r.audio_s)
     if not done:
         return
@@ -73,7 +73,7 @@ def _plot_timeline(axes: Axes, trial: Trial, setup: str) -> None:
         for order, moments in itertools.groupby(trial.timeline, key=lambda moment: moment.order):
             end_s = list(moments)[-1].at_s
             label = None if order in named else f"order: {order}"
-            axes.axvspan(start_s, end_s, color=_COLOURS[order], alpha=0.15, linewidth=0, label=label)
+            axes.axvspan(start_s, end_s, color=COLOURS[order], alpha=0.15, linewidth=0, label=label)
             start_s = end_s
             named.add(order)
     axes.set(title=setup, xlabel="time, s", xlim=(0, times_s[-1]), ylim=0)

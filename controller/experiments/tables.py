@@ -17,7 +17,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     """Cells are plain text, and are never cut to fit: a wrapped line loses no figure."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     for place, name in enumerate(header):
-        table.add_column(name, justify="right" if place else "left", no_wrap=True)
+        table.add_column(Text(name), justify="right" if place else "left", no_wrap=True)
     for row in rows:
         table.add_row(*map(Text, row))
     console = Console(width=_WIDEST)

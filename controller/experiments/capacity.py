@@ -1,0 +1,89 @@
+"""How many replicas hold the objectives on some traffic, with shortcue and without."""
+
+import math
+import random
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from controller.control.rehearsal import Rehearsal, Result
+from controller.simulation.direct import reply_times
+
+MOST_REPLICAS = 512
+_SATURATING_WINDOWS = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    needed: int | None  # None: not even MOST_REPLICAS
+    tried: dict[int, Result]
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What one amount of traffic needs. The counts leave out objectives that no count can meet."""
+
+    growth: float
+    with_shortcue: Search
+    round_robin: Search
+
+
+def find_need(
+    rehearsal: Rehearsal,
+    growth: float,
+    hopeless: Collection[str],
+    also: Collection[int],
+    progress: Callable[[str], None],
+) -> Need:
+    """`also` are counts to try whatever the search needs."""
+    keeps_up = replicas_to_keep_up(rehearsal)
+
+    def holds(result: Result) -> bool:
+        return all(each.holds or each.name in hopeless for each in result.objectives)
+
+    def search(name: str, run: Callable[[int], Result], guess: int) -> Search:
+        tried: dict[int, Result] = {}
+
+        def holds_with(replicas: int) -> bool:
+            if replicas not in tried:
+                progress(f"Simulating {growth:g} times the traffic {name}, on {replicas} replicas")
+                tried[replicas] = run(replicas)
+            return holds(tried[replicas])
+
+        needed = _least(holds_with, guess)
+        for replicas in also:
+            holds_with(replicas)
+        return Search(needed, dict(sorted(tried.items())))
+
+    without = search("without shortcue", rehearsal.round_robin, keeps_up)
+    # Runs without are cheap, and runs in deep overload are dear, so start between the two bounds.
+    guess = (keeps_up + (without.needed or keeps_up)) // 2
+    with_shortcue = search("with shortcue", rehearsal.with_shortcue, guess)
+    for replicas in with_shortcue.tried.keys() - without.tried.keys():
+        without.tried[replicas] = rehearsal.round_robin(replicas)
+    return Need(growth, with_shortcue, replace(without, tried=dict(sorted(without.tried.items()))))
+
+
+def replicas_to_keep_up(rehearsal: Rehearsal) -> int:
+    """Those that its mean rate would keep fully busy."""
+    tokens = rehearsal.window_tokens()
+    sent = random.Random(0).choices(tokens, k=_SATURATING_WINDOWS)
+    busy_s = max(reply_times(rehearsal.engine, [0.0] * len(sent), sent, random.Random(0)))
+    span_s = rehearsal.arrivals[-1].at_s + rehearsal.settings.loosest_within_s
+    return int(np.clip(math.ceil(busy_s / len(sent) * len(tokens) / span_s), 1, MOST_REPLICAS))
+
+
+def _least(holds_with: Callable[[int], bool], guess: int) -> int | None:
+    """Step away from the guess by ever longer strides until the answer changes, and then bisect."""
+    too_few, enough = 0, MOST_REPLICAS + 1
+    replicas, stride = guess, max(1, guess // 8)
+    while enough - too_few > 1:
+        if holds_with(replicas):
+            enough, replicas = replicas, replicas - stride
+        else:
+            too_few, replicas = replicas, min(replicas + stride, MOST_REPLICAS)
+        stride *= 2
+        if not too_few < replicas < enough:
+            replicas = (too_few + enough) // 2
+    return enough if enough <= MOST_REPLICAS else None

@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from controller.cli import app
+from controller.control import rehearsal
+from controller.policy import load_policy
+from controller.simulation.engines import SlotsModel
+from tests.support.traced import Recording, poisson
+
+ENGINE = SlotsModel(2, 0.1, 0.01)  # about 6 requests a second
+LOAD = poisson((10, 3), (8, 14), (10, 3))
+POLICY = """version: 1
+mode: observe
+candidates: [fcfs, sjf]
+objectives:
+  - {name: "[/red]$x^$", match: {max_audio: 5s}, percentile: 90, within: 1s}
+  - {name: all, percentile: 95, within: 15s}
+"""
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rehearsal, "_MOST_RUNS", 1)
+
+    def run(*arguments, policy=POLICY):
+        Path("policy.yaml").write_text(policy)
+        result = CliRunner().invoke(
+            app, ["plan", *arguments, "--policy", "policy.yaml", "--json", "out.json"]
+        )
+        result.said = " ".join(result.output.split())
+        result.found = json.loads(Path("out.json").read_text()) if Path("out.json").exists() else None
+        return result
+
+    return run
+
+
+def plain(rows, header="offset_s,duration_s"):
+    Path("plain.csv").write_text("\n".join([header, *rows]))
+    return "plain.csv"
+
+
+def test_a_recorded_trace_is_enough_to_plan_from(plan, tmp_path):
+    Recording(ENGINE, LOAD).save(tmp_path / "trace.csv")
+    result = plan("trace.csv", "--chart", "out.png")
+    assert result.exit_code == 0, result.output
+    traced, doubled = result.found["needs"]
+    counts = [
+        need[side]["replicas"] for need in (traced, doubled) for side in ("with_shortcue", "round_robin")
+    ]
+    assert counts[0] < counts[1] < counts[3] and counts[0] <= counts[2] < counts[3]
+    assert f"as traced {counts[0]} {counts[1]} with one down {counts[0] + 1} {counts[1] + 1}" in result.said
+    for search in (traced["round_robin"], doubled["with_shortcue"]):
+        held = {each["replicas"]: all(o["holds"] for o in each["objectives"]) for each in search["tried"]}
+        assert held[search["replicas"]] and not held.get(search["replicas"] - 1, search["replicas"] > 1)
+    assert "[/red]$x^$" in result.stdout
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+    settings = rehearsal.enforced(load_policy("policy.yaml").settings())
+    reached = rehearsal.judge([Recording(ENGINE, LOAD, settings, seed=1).requests], ())
+    predicted = traced["with_shortcue"]["tried"][0]
+    assert (predicted["p50_s"], predicted["p95_s"]) == pytest.approx((reached.p50_s, reached.p95_s), rel=0.2)
+    assert result.found["recorded"]["p50_s"] > 2 * reached.p50_s
+
+
+def test_a_plain_trace_needs_an_engine(plan):
+    trace = plain(f"{number // 4},3" for number in range(120))
+    refused = plan(trace)
+    assert refused.exit_code == 2 and "says nothing of the engine's speed" in refused.said
+    result = plan(trace, "--engine", "cpu", "--growth", "1", "--sample", "100")
+    (need,) = result.found["needs"]
+    assert need["with_shortcue"]["replicas"] == 3  # 4 a second, of half a second each, with room for chance
+    assert "rounded to 1 s" in result.said and "the 100 requests around" in result.said
+
+
+def test_an_objective_that_no_count_meets_is_explained_and_the_others_are_planned(plan):
+    policy = POLICY.replace("within: 1s", "within: 0.2s") + "  - {name: none, match: {tenant: x}, within: 1s}"
+    result = plan(
+        plain(f"{number},3" for number in range(40)), "--engine", "cpu", "--growth", "1", policy=policy
+    )
+    assert result.exit_code == 1
+    assert "even alone on an idle replica, only 0.0% of its requests are on time" in result.said
+    assert "Objective 'none' covers no request" in result.said
+    assert result.found["needs"][0]["with_shortcue"]["replicas"] == 1
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "message"),
+    [
+        ("offset_s", ["1", "2"], "does not say how long each recording is"),
+        ("time,duration", ["2026-03-01,3", "2026-03-01,4"], "arrive at one moment"),
+    ],
+)
+def test_a_trace_that_cannot_be_planned_from_says_why(plan, header, rows, message):
+    result = plan(plain(rows, header), "--engine", "a100")
+    assert result.exit_code == 2 and message in result.said
