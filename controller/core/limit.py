@@ -30,6 +30,7 @@ _LEAST_AIM = 2.0  # one running and one on its way
 # But a lone slot this slow loses little between windows, and one more would double a hurried request's wait.
 _SLOW_SLOT_S = 0.25
 _GAIN_UP, _GAIN_DOWN = 0.5, 0.3
+_BLIND_STEP = 1.3
 _DITHER = (1.0, 1.2, 1.0, 0.85)
 _DITHER_ROUNDS = 1.5  # windows at each level, in limits
 _LONELY_CONCURRENCY = 1.3
@@ -78,6 +79,12 @@ class LearnedLimit:
         elif self._bound_since_fit:
             reach = (_NEW_MOST_AIM if new else _MOST_AIM) * min(self.centre, fit.peak_concurrency)
             self.centre += _GAIN_UP * max(0.0, min(aim, reach) - self.centre)
+        self._bound_since_fit = False
+
+    def widen(self) -> None:
+        """Grow by one step without a fit, if the limit is in use."""
+        if self._bound_since_fit:
+            self.centre = min(_BLIND_STEP * self.centre, MAX_LIMIT)
         self._bound_since_fit = False
 
     def count(self, *, backlog: bool, alone: bool) -> None:

@@ -124,7 +124,9 @@ class Replica:
 
     def count_served(self, served: int, now: float) -> None:
         """Take the server's own running total of answers, to see whether others use it too."""
-        self._company.count(served, self._dispatched - len(self.running), len(self.running), now)
+        record = self._company.count(served, self._dispatched - len(self.running), len(self.running), now)
+        if record and self._company.heavy and self._settings.learning:
+            self._learned.widen()
         if self._company.crowding == 1:
             self._others = 0.0
         self._update()
@@ -133,7 +135,7 @@ class Replica:
         self._since_fit, self.fitted = 0, True
         fit = fit_latency(self.recent.samples, self.mean_tokens)
         self.model = fit.model
-        if self._settings.in_flight is None:
+        if self._settings.in_flight is None and not self._company.heavy:
             self._learned.retune(fit, hurry)
         self._update()
 
