@@ -17,16 +17,19 @@ import numpy as np
 from controller.backends.backend import (
     SAMPLE_RATE_HZ,
     BackendError,
+    BackendOverloadedError,
     BackendUnavailableError,
     Capabilities,
     UnsuitableModelError,
     WindowQuery,
     WindowReply,
 )
+from controller.backends.location import at_ip
 from controller.backends.openai_channel import KeyRefusedError, OpenAIChannel, base_url
 from controller.backends.openai_replies import read_reply, retimed
 from controller.backends.token_count import TokenCounter
 from controller.core.traits import Task
+from controller.tls import Tls
 
 _ROUTES = {Task.TRANSCRIBE: "audio/transcriptions", Task.TRANSLATE: "audio/translations"}
 _NOTHING = WindowReply("", 0)
@@ -36,20 +39,34 @@ _MAX_PROMPT_TOKENS = 219
 _MAX_PROMPT_CHARACTERS = 2000
 _TOKENS_TO_NAME_LANGUAGE = 2
 _MAX_MODELS_SHOWN = 10
+# vLLM answers beside its engine, so silence means frozen. Simpler servers are deaf while they transcribe.
+_PROBE_TIMEOUT_S = 4.0
+_DEAF_PROBE_TIMEOUT_S = 30.0
 
 
 class OpenAIBackend:
     def __init__(
-        self, url: str, model: str | None = None, *, max_tokens: int | None = None, api_key: str | None = None
+        self,
+        url: str,
+        model: str | None = None,
+        *,
+        max_tokens: int | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        ip: str | None = None,
     ) -> None:
-        """With no `model`, the first `probe` picks the server's one Whisper model."""
-        self.address = base_url(url)
+        """With no `model`, the first `probe` picks the server's one Whisper model.
+
+        With `ip`, the name in `url` is not looked up.
+        """
+        self.address = at_ip(base_url(url), ip)
         self.model = model or ""
         self._max_tokens = max_tokens
-        self._channel = OpenAIChannel(self.address, api_key)
+        self._channel = OpenAIChannel(base_url(url), api_key, tls, ip)
         self._counter = TokenCounter()
         self._capabilities = Capabilities()
         self._is_vllm = False
+        self._second_calls = 0
         self._may_have_changed = True  # after any failure, another server may be at the same address
 
     @property
@@ -57,14 +74,18 @@ class OpenAIBackend:
         return self._capabilities
 
     async def probe(self) -> None:
+        may_be_deaf = not (self._is_vllm or self._may_have_changed)
         try:
-            cards = await self._channel.models()
+            cards = await self._channel.models(_DEAF_PROBE_TIMEOUT_S if may_be_deaf else _PROBE_TIMEOUT_S)
             if self._may_have_changed:
                 await self._inspect(cards)
             if self._is_vllm:
-                await self._channel.check_engine()
+                await self._channel.check_engine(_PROBE_TIMEOUT_S)
         except KeyRefusedError as error:
             raise UnsuitableModelError(str(error)) from None
+        except BackendOverloadedError:  # busy is not down, if the server is already known
+            if self._may_have_changed:
+                raise
         except BackendError as error:
             self._may_have_changed = True
             raise BackendUnavailableError(str(error)) from None
@@ -72,9 +93,14 @@ class OpenAIBackend:
     async def transcribe(self, query: WindowQuery) -> WindowReply:
         try:
             return await (self._ask_vllm(query) if self._is_vllm else self._ask_other(query))
-        except BackendUnavailableError:
-            self._may_have_changed = True
+        except BackendUnavailableError as error:
+            self._may_have_changed |= not isinstance(error, BackendOverloadedError)
             raise
+
+    async def served(self) -> int | None:
+        """A window counts once, though ours may take two calls."""
+        finished = await self._channel.finished_requests(_PROBE_TIMEOUT_S) if self._is_vllm else None
+        return None if finished is None else finished - self._second_calls
 
     async def close(self) -> None:
         await self._channel.close()
@@ -86,6 +112,7 @@ class OpenAIBackend:
         if query.want_segments or (query.language is None and query.want_language):
             tokens = cap if query.want_segments else _TOKENS_TO_NAME_LANGUAGE
             timed = await self._ask_verbose(query, {"max_completion_tokens": str(tokens)})
+            self._second_calls += timed is not _NOTHING
         query = replace(query, language=query.language or timed.language)
         fields = {"stream": "true", "stream_include_usage": "true", "max_completion_tokens": str(cap)}
         reply = await self._ask(query, fields)

@@ -3,14 +3,21 @@
 import json
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
-from controller.backends.backend import BackendError, BackendUnavailableError, InvalidWindowError
+from controller.backends.backend import (
+    BackendError,
+    BackendOverloadedError,
+    BackendUnavailableError,
+    InvalidWindowError,
+)
+from controller.backends.location import at_ip
 from controller.backends.redaction import without_paths
+from controller.tls import Tls
 
 API_KEY_VARIABLE = "OPENAI_API_KEY"
 
@@ -18,7 +25,11 @@ _CONNECT_TIMEOUT_S = 5.0
 _QUESTION_TIMEOUT_S = 10.0
 _KEEP_ALIVE_S = 2.0  # below any server's own, so that a window is never sent down a closing connection
 _MAX_REPLY_BYTES = 8 * 2**20
-_UNAVAILABLE_STATUSES = (404, 408, 429, 502, 503, 504)  # 404: the model was unloaded
+_UNAVAILABLE_STATUSES = (404, 408, 502, 503, 504)  # 404: the model was unloaded
+_OVERLOAD = re.compile(r"overload|overflow|queue|busy|capacity|too many|rate.?limit", re.IGNORECASE)
+_FINISHED = re.compile(
+    r'^vllm:request_success_total\{.*finished_reason="(?:stop|length)".*\} (\S+)$', re.MULTILINE
+)
 _NO_SUCH_ROUTE = (404, 405, 501)
 _CLIENTS_FIELDS = re.compile(r"language|prompt|temperature", re.IGNORECASE)
 _ROUTE = re.compile(r"/(audio/(transcriptions|translations)|models)$")
@@ -46,14 +57,17 @@ def base_url(text: str) -> str:
 
 
 class OpenAIChannel:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self._url = url
+    def __init__(self, url: str, api_key: str | None, tls: Tls | None = None, ip: str | None = None) -> None:
+        self._url = at_ip(url, ip)
+        self._named = urlsplit(url)
+        self._tls = tls
+        self._has_metrics = True
         self._api_key = api_key
         self._session: aiohttp.ClientSession | None = None  # opened on first use, inside the event loop
 
-    async def models(self) -> list[dict[str, Any]]:
+    async def models(self, timeout_s: float) -> list[dict[str, Any]]:
         """What the server lists, which is nothing if it has no such route."""
-        async with self._exchange("GET", f"{self._url}/models", _QUESTION_TIMEOUT_S) as response:
+        async with self._exchange("GET", f"{self._url}/models", timeout_s) as response:
             body = await _read(response)
             if response.status in (400, *_NO_SUCH_ROUTE):
                 return []
@@ -73,12 +87,25 @@ class OpenAIChannel:
         self._check_key(response)
         return response.status not in _NO_SUCH_ROUTE
 
-    async def check_engine(self) -> None:
+    async def check_engine(self, timeout_s: float) -> None:
         """vLLM goes on listing its model after its engine has died."""
         url = f"{self._url.removesuffix('/v1')}/health"
-        async with self._exchange("GET", url, _QUESTION_TIMEOUT_S) as response:
+        async with self._exchange("GET", url, timeout_s) as response:
             if response.status >= 500:
                 raise _unavailable(f"its /health answers {response.status}")
+
+    async def finished_requests(self, timeout_s: float) -> int | None:
+        """By vLLM's own metrics, for all of its clients."""
+        if not self._has_metrics:
+            return None
+        with suppress(BackendError, ValueError, OverflowError):
+            async with self._exchange(
+                "GET", f"{self._url.removesuffix('/v1')}/metrics", timeout_s
+            ) as response:
+                counts = _FINISHED.findall(await _read(response))
+            self._has_metrics = bool(counts) or response.status >= 500
+            return round(sum(map(float, counts))) if counts else None
+        return None
 
     async def post(self, route: str, wav: bytes, fields: Mapping[str, str]) -> str:
         """Return the body of a successful reply. Cancelling closes the connection."""
@@ -101,11 +128,24 @@ class OpenAIChannel:
         timeout = aiohttp.ClientTimeout(total=timeout_s, sock_connect=_CONNECT_TIMEOUT_S)
         try:
             async with self._open().request(
-                method, url, data=form, timeout=timeout, allow_redirects=False
+                method,
+                url,
+                data=form,
+                timeout=timeout,
+                allow_redirects=False,
+                headers={"Host": self._named.netloc},
+                ssl=self._tls.context if self._tls else True,
+                server_hostname=self._named.hostname if self._named.scheme == "https" else None,
             ) as response:
                 yield response
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise _unavailable(_distrust(error.certificate_error)) from None
         except aiohttp.ClientSSLError:
-            raise _unavailable("TLS could not be set up; check its certificate, or use http://") from None
+            raise _unavailable(
+                "TLS could not be set up; it may want a client certificate, or http://"
+            ) from None
+        except aiohttp.ClientConnectorDNSError:
+            raise _unavailable("its name does not resolve") from None
         except aiohttp.ClientConnectorError:
             raise _unavailable("no connection could be made") from None
         except TimeoutError:
@@ -113,7 +153,8 @@ class OpenAIChannel:
         except aiohttp.ClientResponseError:
             raise _unavailable("its port does not speak HTTP") from None
         except aiohttp.ClientError:
-            raise _unavailable("it closed the connection before its reply was complete") from None
+            hint = "; it may want a client certificate" if self._named.scheme == "https" else ""
+            raise _unavailable(f"it closed the connection before its reply was complete{hint}") from None
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
@@ -137,6 +178,8 @@ class OpenAIChannel:
         if 300 <= response.status < 400:
             raise _unavailable("it redirects; give the address that it redirects to")
         reason = _message(body.replace(self._api_key, "<key>") if self._api_key else body)
+        if response.status == 429 or (response.status == 503 and _OVERLOAD.search(body)):
+            raise BackendOverloadedError(f"The backend is overloaded: {response.status} {reason}.")
         if response.status in _UNAVAILABLE_STATUSES:
             raise _unavailable(f"{response.status} {reason}")
         if response.status >= 500:
@@ -163,6 +206,12 @@ def _message(body: str) -> str:
         return without_paths(str(error["message"] if isinstance(error, dict) else error))
     except (AttributeError, KeyError, ValueError):
         return "with no reason given"
+
+
+def _distrust(error: Exception) -> str:
+    if "mismatch" in str(error):
+        return "its certificate is for another name"
+    return "its certificate has expired, or is not signed by --backend-ca"
 
 
 def _unavailable(reason: str) -> BackendUnavailableError:

@@ -9,6 +9,7 @@ from typing import Any
 
 from controller.backends.backend import (
     BackendError,
+    BackendOverloadedError,
     BackendUnavailableError,
     Capabilities,
     Finish,
@@ -16,6 +17,7 @@ from controller.backends.backend import (
     WindowQuery,
     WindowReply,
 )
+from controller.backends.location import at_ip
 from controller.backends.token_count import TokenCounter
 from controller.backends.triton_channel import TritonChannel
 from controller.backends.triton_relay import Relay, RelayedQuery
@@ -28,26 +30,35 @@ from controller.backends.triton_tensors import (
     read_text,
     read_texts,
 )
+from controller.tls import Tls
 
 log = logging.getLogger(__name__)
 
 # Counting a text gives only about the tokens that were emitted, so one this near the cap counts as cut off.
 _CAP_SHARE_IF_COUNTED = 0.94
 _CAP_SHARE_IF_ESTIMATED = 0.75
-_WINDOW_TIMEOUT_S = 600.0
 _DESCRIPTION_TIMEOUT_S = 10.0
 
 
 class TritonBackend:
-    def __init__(self, address: str, model: str | None = None, *, max_tokens: int | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        model: str | None = None,
+        *,
+        max_tokens: int | None = None,
+        tls: Tls | None = None,
+        ip: str | None = None,
+    ) -> None:
         """With no `model`, the first `probe` picks the server's one Whisper model.
 
-        `max_tokens` states a stock model's cap, or lowers the cap of one of ours.
+        `max_tokens` states a stock model's cap, or lowers the cap of one of ours. With `ip`, the name in
+        `address` is not looked up.
         """
-        self.address = address
+        self.address = at_ip(address, ip)
         self.model = model or ""
         self._max_tokens = max_tokens
-        self.channel = TritonChannel(address)
+        self.channel = TritonChannel(address, tls, ip)
         self._counter = TokenCounter()
         self._capabilities = Capabilities()
         self.layout: Layout | None = None  # known once `probe` has succeeded
@@ -66,8 +77,12 @@ class TritonBackend:
                 raise await self._why_not_ready()
             if self._may_have_changed:
                 await self._inspect()
+        except BackendOverloadedError:  # busy is not down, if the model is already known
+            if self.layout is None:
+                raise
         except BackendUnavailableError:
             self._may_have_changed = True
+            await self.channel.take_up_renewed_certificates()
             raise
 
     async def transcribe(self, query: WindowQuery) -> WindowReply:
@@ -80,9 +95,9 @@ class TritonBackend:
             raise BackendError("This model cannot detect the language, and none was given.")
         request = layout.window_request(query, self._capabilities.max_tokens)
         try:
-            responses = await self.channel.infer(request, layout, _WINDOW_TIMEOUT_S)
-        except BackendError:
-            self._may_have_changed = True
+            responses = await self.channel.infer(request, layout)
+        except BackendError as error:
+            self._may_have_changed |= not isinstance(error, BackendOverloadedError)
             raise
         # A model that streams its words has none to send for a window without any.
         if not responses and (layout.extended or not layout.decoupled):
@@ -95,15 +110,18 @@ class TritonBackend:
         except (KeyError, TypeError, ValueError):
             raise BackendError("The model's DETAILS do not follow the tensor contract.") from None
 
+    async def served(self) -> int | None:
+        return await self.channel.answered_calls(self.model)
+
     async def close(self) -> None:
         await self.channel.close()
 
     async def _relay(self, relay: Relay, layout: Layout) -> WindowReply:
         """The responses go to the client by way of `relay`. The reply only teaches the scheduler."""
         try:
-            await self.channel.relay(relay, layout, _WINDOW_TIMEOUT_S)
-        except BackendUnavailableError:
-            self._may_have_changed = True
+            await self.channel.relay(relay, layout)
+        except BackendUnavailableError as error:
+            self._may_have_changed |= not isinstance(error, BackendOverloadedError)
             raise
         rows = []
         if layout.extended:

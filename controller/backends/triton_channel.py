@@ -7,23 +7,31 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from controller.backends.backend import BackendError, BackendUnavailableError, InvalidWindowError
+from controller.backends.backend import (
+    BackendError,
+    BackendOverloadedError,
+    BackendUnavailableError,
+    InvalidWindowError,
+)
+from controller.backends.location import at_ip
 from controller.backends.redaction import without_paths
 from controller.backends.triton_relay import Headers, Relay, Status
 from controller.backends.triton_tensors import Layout
+from controller.tls import Pem, Tls
 
 IS_FINAL = "triton_final_response"
 WANTS_FINAL_MARKER = "triton_enable_empty_final_response"
 
+_READY_TIMEOUT_S = 3.0  # Triton answers this beside its queue, so silence means frozen, not busy
 _QUESTION_TIMEOUT_S = 5.0
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 _CONNECTION_FAILURE = re.compile(r"failed to connect|ipv[46]:|DNS resolution|errors resolving")
 _EXCEPTION = re.compile(r"\w+: |Failed to process|Traceback")  # our models word a client's mistake otherwise
 # Known only by their text: a dead model process is INTERNAL, and a stream's errors have no status.
+_OVERLOADED_TEXTS = ("Exceeds maximum queue size", "Request timeout expired")
 _UNAVAILABLE_TEXTS = (
-    "Exceeds maximum queue size",
-    "Request timeout expired",
+    *_OVERLOADED_TEXTS,
     "Request for unknown model",
     "is not healthy",
     "Server is stopping",
@@ -35,22 +43,55 @@ _UNAVAILABLE_CODES = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.NOT_FOUND,  # the model was unloaded
     grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,  # by a server that is shutting down; our own cancelling raises CancelledError
 )
+# gRPC's words for a connection that failed, and ours. The first that matches is used.
+_CONNECTION_REASONS = (
+    (
+        r"(?i)http1|Expected SETTINGS frame",
+        "its port does not speak gRPC (Triton's gRPC port is usually 8001)",
+    ),
+    (r"DNS resolution|errors resolving", "its name does not resolve"),
+    (r"WRONG_VERSION_NUMBER", "its port does not speak TLS"),
+    (r"Hostname Verification|not in peer certificate", "its certificate is for another name"),
+    (r"CERTIFICATE_VERIFY_FAILED", "its certificate has expired, or is not signed by --backend-ca"),
+    (
+        r"failed to connect.*(?i:closed|reset|ssl|tls)",
+        "it closed the connection; it may want TLS, or a client certificate",
+    ),
+    (r"failed to connect", "no connection could be made"),
+)
+_OPTIONS = {
+    "grpc.max_send_message_length": _MAX_MESSAGE_BYTES,
+    "grpc.max_receive_message_length": _MAX_MESSAGE_BYTES,
+    # The default backoff grows to two minutes, long after a restarted server is back.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+    # Triton hangs up on a client that pings more often than every five minutes, so probes do that work.
+    # The timeout also becomes TCP_USER_TIMEOUT, which drops the connection to a host that has vanished.
+    "grpc.keepalive_time_ms": 600_000,
+    "grpc.keepalive_timeout_ms": 10_000,
+}
 
 
 class TritonChannel:
     """Uses tritonclient's generated stubs, as its aio client cannot ask for a stream's final marker."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, tls: Tls | None = None, ip: str | None = None) -> None:
         self._address = address
+        self._tls = tls
+        self._ip = ip
+        self._pem: Pem | None = None  # what the channel was opened with
         self._channel: Any = None  # opened on first use, as a channel belongs to the loop that opens it
 
     async def model_ready(self, model: str) -> bool:
         """Asks about the one model: a server calls itself not ready when any of its models is not."""
         request = service_pb2.ModelReadyRequest(name=model)
         try:
-            return bool((await self._stub().ModelReady(request, timeout=_QUESTION_TIMEOUT_S)).ready)
+            return bool((await self._stub().ModelReady(request, timeout=_READY_TIMEOUT_S)).ready)
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 return False
@@ -80,55 +121,73 @@ class TritonChannel:
             raise self._unavailable(error) from None
         return metadata, reply.config
 
-    async def infer(self, request: Any, layout: Layout, timeout_s: float) -> list[Any]:
+    async def answered_calls(self, model: str) -> int | None:
+        """Over all of the model's versions and clients. None if the server keeps or gives no statistics."""
+        request = service_pb2.ModelStatisticsRequest(name=model)
+        try:
+            reply = await self._stub().ModelStatistics(request, timeout=_READY_TIMEOUT_S)
+        except grpc.RpcError:
+            return None
+        return sum(version.inference_stats.success.count for version in reply.model_stats)
+
+    async def infer(self, request: Any, layout: Layout, timeout_s: float | None = None) -> list[Any]:
         """Return the responses that have outputs. Only a decoupled model may give several, or none."""
         earlier: list[Any] = []
         try:
             _, final = await self._infer(request, layout, timeout_s, on_partial=earlier.append)
         except grpc.RpcError as error:
-            raise self._error(error, timeout_s) from None
+            raise self._error(error) from None
         return [response for response in (*earlier, final) if response.outputs]
 
-    async def relay(self, relay: Relay, layout: Layout, timeout_s: float) -> None:
+    async def relay(self, relay: Relay, layout: Layout) -> None:
         """Send a client's own request, and note in `relay` what Triton answered."""
+        relay.failure = None
         try:
             relay.answer, relay.final = await self._infer(
-                relay.request, layout, timeout_s, relay.headers, relay.on_partial
+                relay.request, layout, None, relay.headers, relay.pass_on
             )
         except grpc.RpcError as error:
             relay.failure = status_of(error)
             if _is_clients_doing(relay.failure, relay.request):
                 reason = without_paths(relay.failure.details)
                 raise InvalidWindowError(f"Triton refused the request: {reason}.") from None
-            raise self._error(error, timeout_s) from None
+            raise self._error(error) from None
 
     def connection(self) -> Any:
         """The gRPC channel itself, for calls that are only passed on."""
         if self._channel is None:
-            options = {
-                "grpc.max_send_message_length": _MAX_MESSAGE_BYTES,
-                "grpc.max_receive_message_length": _MAX_MESSAGE_BYTES,
-                # The default backoff grows to two minutes, long after a restarted server is back.
-                "grpc.initial_reconnect_backoff_ms": 100,
-                "grpc.max_reconnect_backoff_ms": 500,
-                "grpc.dns_min_time_between_resolutions_ms": 1000,
-                "grpc.use_local_subchannel_pool": 1,
-                "grpc.enable_http_proxy": int(not self._address.startswith(_LOOPBACK)),
-            }
-            self._channel = grpc.aio.insecure_channel(self._address, options=list(options.items()))
+            self._channel = self._open()
             self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         return self._channel
 
+    async def take_up_renewed_certificates(self) -> None:
+        """A channel keeps its first ones. Closing it ends its calls, so only while the server is down."""
+        if self._tls and self._pem is not self._tls.pem:
+            await self.close()
+
     async def close(self) -> None:
-        if self._channel is not None:
-            await self._channel.close()
-            self._channel = None
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            await channel.close()
+
+    def _open(self) -> Any:
+        # A proxy's exceptions are listed by name, and would not cover the name's addresses.
+        is_direct = self._ip is not None or self._address.startswith(_LOOPBACK)
+        options = [*_OPTIONS.items(), ("grpc.enable_http_proxy", int(not is_direct))]
+        # The authority is also the name that the server's certificate must have.
+        name = [("grpc.default_authority", self._address)] if self._ip else []
+        target = at_ip(self._address, self._ip)
+        if self._tls is None:
+            return grpc.aio.insecure_channel(target, [*options, *name])
+        self._pem = pem = self._tls.pem
+        credentials = grpc.ssl_channel_credentials(pem.ca, pem.key, pem.chain)
+        return grpc.aio.secure_channel(target, credentials, [*options, *name])
 
     async def _infer(
         self,
         request: Any,
         layout: Layout,
-        timeout_s: float,
+        timeout_s: float | None,
         headers: Headers = (),
         on_partial: Callable[[Any], None] = lambda _: None,
     ) -> tuple[Any, Any]:
@@ -162,19 +221,19 @@ class TritonChannel:
         self.connection()
         return self._service
 
-    def _error(self, error: Any, timeout_s: float) -> BackendError:
-        if error.code() in _UNAVAILABLE_CODES:
+    def _error(self, error: Any) -> BackendError:
+        details = error.details() or error.code().name
+        if error.code() in _UNAVAILABLE_CODES or any(text in details for text in _UNAVAILABLE_TEXTS):
             return self._unavailable(error)
-        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-            return BackendUnavailableError(f"The model did not answer in {timeout_s:g} s.")
-        return _failed(error.details() or error.code().name)
+        return BackendError(f"The model failed: {without_paths(details)}.")
 
     def _unavailable(self, error: Any) -> BackendUnavailableError:
         details = error.details() or ""
-        if "http1" in details.lower() or "Expected SETTINGS frame" in details:
-            reason = "its port does not speak gRPC (Triton's gRPC port is usually 8001)"
-        elif "failed to connect" in details:
-            reason = "no connection could be made"
+        is_full = any(text in details for text in _OVERLOADED_TEXTS)
+        if is_full or error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return BackendOverloadedError(f"Triton is overloaded: {without_paths(details)}.")
+        if known := [reason for words, reason in _CONNECTION_REASONS if re.search(words, details)]:
+            reason = known[0]
         elif error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             reason = "it does not answer"
         elif error.code() is grpc.StatusCode.UNIMPLEMENTED:
@@ -218,9 +277,3 @@ def _is_clients_doing(status: Status, request: Any) -> bool:
         or (status.code is grpc.StatusCode.NOT_FOUND and bool(request.model_version))
         or ("Request timeout expired" in status.details and "timeout" in request.parameters)
     )
-
-
-def _failed(message: str) -> BackendError:
-    if any(text in message for text in _UNAVAILABLE_TEXTS):
-        return BackendUnavailableError(f"Triton is unavailable: {without_paths(message)}.")
-    return BackendError(f"The model failed: {without_paths(message)}.")

@@ -30,7 +30,12 @@ class Relay:
     answer: Any = None  # the last response that has outputs
     final: Any = None  # the response that ended the call: `answer` itself, or an empty marker
     cut_off_rows: list[int] = field(default_factory=list)  # of a stock model, which does not say so
-    failure: Status | None = None
+    failure: Status | None = None  # of the last time that it was sent
+    streamed: bool = False  # a response has gone to the client, so it cannot be sent again
+
+    def pass_on(self, response: Any) -> None:
+        self.streamed = True
+        self.on_partial(response)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,3 +47,7 @@ class RelayedQuery(WindowQuery):
     @property
     def audio_s(self) -> float:
         return self.relay.audio_s
+
+    @property
+    def repeatable(self) -> bool:
+        return not self.relay.streamed

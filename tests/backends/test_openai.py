@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from controller.backends.backend import (
     BackendError,
+    BackendOverloadedError,
     BackendUnavailableError,
     Finish,
     InvalidWindowError,
@@ -107,7 +108,9 @@ HALF = event(choices=[{"delta": {"content": " Half"}}])
 @pytest.mark.parametrize(
     ("respond", "kind", "words"),
     [
-        (lambda: error(503, "Too many queued"), BackendUnavailableError, "503 Too many queued"),
+        (lambda: error(503, "Too many queued"), BackendOverloadedError, "503 Too many queued"),
+        (lambda: error(429, "Slow down"), BackendOverloadedError, "429 Slow down"),
+        (lambda: error(503, "Loading"), BackendUnavailableError, "503 Loading"),
         (lambda: error(404, "No such model"), BackendUnavailableError, "No such model"),
         (lambda: error(500, "Bad /opt/vllm/a.py"), BackendError, "500 Bad <path>"),
         (lambda: error(500, "Bad key sk-secret"), BackendError, "Bad key <key>"),
@@ -127,6 +130,12 @@ async def test_a_failure_is_of_the_right_kind_and_never_half_a_transcript(respon
         with pytest.raises(BackendError, match=words) as caught:
             await backend.transcribe(WindowQuery(say(1), language="en"))
     assert type(caught.value) is kind
+
+
+async def test_vllms_count_of_requests_is_given_in_windows():
+    async with connected() as (server, backend):
+        await backend.transcribe(WindowQuery(say(3), want_segments=True))
+        assert (len(server.forms), await backend.served()) == (2, 1)
 
 
 async def test_a_dead_engine_or_server_is_unavailable():

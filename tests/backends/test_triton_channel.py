@@ -6,7 +6,12 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from controller.backends.backend import BackendError, BackendUnavailableError, InvalidWindowError
+from controller.backends.backend import (
+    BackendError,
+    BackendOverloadedError,
+    BackendUnavailableError,
+    InvalidWindowError,
+)
 from controller.backends.triton_channel import IS_FINAL, TritonChannel
 from controller.backends.triton_relay import Relay
 
@@ -23,7 +28,8 @@ class Failing(service_pb2_grpc.GRPCInferenceServiceServicer):
 @pytest.mark.parametrize(
     ("text", "from_model", "code", "kind"),
     [
-        ("Exceeds maximum queue size", False, "UNAVAILABLE", BackendUnavailableError),
+        ("Exceeds maximum queue size", False, "UNAVAILABLE", BackendOverloadedError),
+        ("Request timeout expired", False, "UNAVAILABLE", BackendOverloadedError),
         ("Request for unknown model: 'w' is not found", False, "NOT_FOUND", BackendUnavailableError),
         ("the engine has stopped: out of memory", True, "UNAVAILABLE", BackendUnavailableError),
         ("unexpected inference input 'Server not ready'", False, "INVALID_ARGUMENT", InvalidWindowError),
@@ -42,7 +48,7 @@ async def test_a_streams_error_gets_the_status_of_a_unary_call(text, from_model,
     await server.start()
     try:
         with pytest.raises(BackendError) as caught:
-            await channel.relay(relay, SimpleNamespace(decoupled=True, extended=True), timeout_s=10)
+            await channel.relay(relay, SimpleNamespace(decoupled=True, extended=True))
     finally:
         await channel.close()
         await server.stop(0)

@@ -38,21 +38,24 @@ class MockVllm:
         self.healthy = True
         self.respond = self.as_vllm
         self.forms = []
+        self.hosts = set()
         self.open_calls = self.aborted = 0
         self.gate = asyncio.Event()
         self.gate.set()
 
     @asynccontextmanager
-    async def running(self):
+    async def running(self, host="127.0.0.1", port=0, tls=None):
         app = web.Application(middlewares=[self._authenticate], client_max_size=25 * 2**20)
         app.add_routes([web.get("/v1/models", self._models), web.get("/health", self._health)])
+        app.router.add_get("/metrics", self._metrics)
         if self.transcribes:
             app.add_routes([web.post("/v1/audio/{route:transcriptions|translations}", self._audio)])
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:
-            await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
-            self.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+            await web.TCPSite(runner, host, port, backlog=1024, ssl_context=tls).start()
+            self.port = runner.addresses[0][1]
+            self.url = f"{'https' if tls else 'http'}://{host}:{self.port}/v1"
             yield self
         finally:
             await runner.cleanup()
@@ -89,6 +92,7 @@ class MockVllm:
 
     @web.middleware
     async def _authenticate(self, request, handler):
+        self.hosts.add(request.host)
         offered = request.headers.get("Authorization", "")
         if self.api_key and request.path.startswith("/v1") and offered != f"Bearer {self.api_key}":
             return error(401, f"Incorrect API key provided: {offered}")
@@ -99,6 +103,10 @@ class MockVllm:
 
     async def _health(self, _):
         return web.Response(status=200 if self.healthy else 503)
+
+    async def _metrics(self, _):
+        line = 'vllm:request_success_total{{engine="0",finished_reason="{}",model_name="w"}} {:.1f}\n'
+        return web.Response(text=line.format("stop", len(self.forms)) + line.format("abort", 7))
 
     async def _audio(self, request):
         form = dict(await request.post())
