@@ -9,8 +9,11 @@ from pathlib import Path
 from aiohttp import web
 
 from controller.api.app import create_app
+from controller.api.connections import Runner
 from controller.api.kserve import KServeDoor
 from controller.api.monitoring import Monitoring
+from controller.api.parting import Parting
+from controller.api.secure import grpc_credentials, secure_http
 from controller.api.status import StatusRoutes
 from controller.backends.backend import Backend
 from controller.policy import Policy
@@ -21,6 +24,7 @@ from controller.service.recorder import Recorder
 from controller.service.services import Services
 from controller.service.shadow import Shadow
 from controller.service.steering import Steering
+from controller.tls import Tls
 
 _CONNECTION_BACKLOG = 4096  # a burst must reach the queue, not be refused by the kernel
 _LAST_REPLIES_S = 2.0
@@ -44,6 +48,7 @@ async def running_daemon(
     state_folder: Path,
     *,
     grpc_port: int | None = None,
+    tls: Tls | None = None,
 ) -> AsyncIterator[Daemon]:
     """Serve until the block ends. Requests still open then get a 503, so drain first.
 
@@ -51,15 +56,20 @@ async def running_daemon(
     """
     dispatcher = Dispatcher(policy.settings(), backends)
     steering = Steering(dispatcher.scheduler)
-    memory = Memory(dispatcher.scheduler, [backend.address for backend in backends], state_folder)
+    memory = Memory(dispatcher.scheduler, dispatcher.fleet.addresses, state_folder)
     dispatcher.watchers.append(steering)
     dispatcher.on_first_backend = memory.recall
-    services = Services(LivePolicy(policy), dispatcher)
+    live = LivePolicy(policy)
+    live.on_change(lambda new: dispatcher.reconfigure(new.settings()))
+    live.on_change(lambda _: steering.reconfigure())
+    services = Services(live, dispatcher)
     shadow = Shadow(services)
     status = StatusRoutes(services, steering, shadow)
     app = create_app(services)
     app.add_routes([*Monitoring(services, steering).table(), *status.table()])
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S)
+    parting = Parting(app, dispatcher)
+    context = secure_http(app, tls) if tls else None
+    runner = Runner(app, live, shutdown_timeout=_LAST_REPLIES_S)
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(memory.save)
@@ -73,11 +83,14 @@ async def running_daemon(
         door = None if grpc_port is None else KServeDoor(services)
         if door:
             stack.push_async_callback(door.close, _LAST_REPLIES_S)
+        stack.callback(parting.refuse_unfinished_uploads)
         stack.push_async_callback(dispatcher.close)
         await dispatcher.start()
-        await web.TCPSite(runner, host, port, backlog=_CONNECTION_BACKLOG).start()
+        await web.TCPSite(runner, host, port, backlog=_CONNECTION_BACKLOG, ssl_context=context).start()
         shown_host = f"[{host}]" if ":" in host else host
-        grpc_address = f"{shown_host}:{await door.open(host, grpc_port or 0)}" if door else None
-        yield Daemon(
-            f"http://{shown_host}:{runner.addresses[0][1]}", dispatcher, steering, grpc_address, services
-        )
+        url = f"{'https' if tls else 'http'}://{shown_host}:{runner.addresses[0][1]}"
+        grpc_address = None
+        if door:
+            credentials = grpc_credentials(tls) if tls else None
+            grpc_address = f"{shown_host}:{await door.open(host, grpc_port or 0, credentials)}"
+        yield Daemon(url, dispatcher, steering, grpc_address, services)

@@ -1,12 +1,17 @@
-"""Turns `--triton` and `--openai` into backends."""
+"""Turns `--triton` and `--openai` into servers."""
 
 import os
+import re
 from collections.abc import Sequence
+from ipaddress import ip_address
 
 from controller.backends.backend import Backend
-from controller.backends.openai import OpenAIBackend
 from controller.backends.openai_channel import API_KEY_VARIABLE, base_url
-from controller.backends.triton import TritonBackend
+from controller.backends.server import Server
+from controller.tls import Tls, TlsFiles
+
+_TRITON = re.compile(r"(?:grpcs?://)?((?:\[[\w:.%]+\]|[\w.-]+):(\d{1,5}))/*")
+_LOCALHOST = re.compile(r"^(\w+://)?localhost\b(?![.-])", re.IGNORECASE)
 
 
 class AddressError(Exception):
@@ -16,31 +21,58 @@ class AddressError(Exception):
 def remote_backends(
     triton: Sequence[str], openai: Sequence[str], model: str | None, max_tokens: int | None = None
 ) -> list[Backend]:
-    """One for each distinct address. Nothing is contacted yet."""
+    """One for each distinct server, however many addresses its name has."""
+    return [server.backend() for server in remote_servers(triton, openai, model, max_tokens)]
+
+
+def remote_servers(
+    triton: Sequence[str],
+    openai: Sequence[str],
+    model: str | None,
+    max_tokens: int | None = None,
+    tls: Tls | None = None,
+) -> list[Server]:
+    """Nothing is contacted yet. `tls` is for all of them; without it, each one's scheme decides."""
     if triton and openai:
         raise AddressError("Give --triton or --openai, not both: the replicas of one queue must be alike.")
-    if triton:
-        addresses = dict.fromkeys(map(_triton_address, triton))
-        return [TritonBackend(address, model, max_tokens=max_tokens) for address in addresses]
-    urls = dict.fromkeys(map(_openai_url, openai))
-    return [OpenAIBackend(url, model, max_tokens=max_tokens, api_key=_api_key()) for url in urls]
+    servers = [Server(_triton_address(text), model, max_tokens, _triton_tls(text, tls)) for text in triton]
+    servers += [Server(_openai_url(text, tls), model, max_tokens, tls, _api_key()) for text in openai]
+    distinct: dict[str, Server] = {}
+    for server in servers:
+        distinct.setdefault(_LOCALHOST.sub(r"\g<1>127.0.0.1", server.location), server)
+    return list(distinct.values())
 
 
 def _triton_address(text: str) -> str:
-    address = text.strip().removeprefix("grpc://").rstrip("/")
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+    match = _TRITON.fullmatch(text.strip())
+    if not match or not 0 < int(match[2]) < 65536 or not _is_host(match[1].rpartition(":")[0]):
         raise AddressError(
             f"--triton {text!r} is not HOST:PORT. Give Triton's gRPC address, such as localhost:8001."
         )
-    return address
+    return match[1]
 
 
-def _openai_url(text: str) -> str:
+def _is_host(host: str) -> bool:
     try:
-        return base_url(text)
+        return bool(ip_address(host[1:-1]) if host.startswith("[") else host.encode("idna"))
+    except ValueError:
+        return False
+
+
+def _triton_tls(text: str, tls: Tls | None) -> Tls | None:
+    if tls and text.strip().startswith("grpc://"):
+        raise AddressError("--backend-ca and --backend-cert are for TLS. Write grpcs://, not grpc://.")
+    return tls or (Tls(TlsFiles(), server=False) if text.strip().startswith("grpcs://") else None)
+
+
+def _openai_url(text: str, tls: Tls | None) -> str:
+    try:
+        url = base_url(f"https://{text.strip()}" if tls and "://" not in text else text)
     except ValueError as error:  # the text is not quoted, as it may hold a password
         raise AddressError(f"The URL after --openai {error}.") from None
+    if tls and url.startswith("http://"):
+        raise AddressError("--backend-ca and --backend-cert are for TLS. Write https://, not http://.")
+    return url
 
 
 def _api_key() -> str | None:

@@ -1,8 +1,15 @@
 """`shortcue serve`: the daemon's options."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+
+from controller.cli import tuning_options
+
+
+def _pem(purpose: str) -> Any:
+    return typer.Option(metavar="FILE", help=purpose, readable=False, rich_help_panel="TLS (PEM files)")
 
 
 def serve(
@@ -11,7 +18,11 @@ def serve(
     ] = None,
     triton: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST:PORT", help="A Triton server's gRPC address. Repeat it for each replica."),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="A Triton server's gRPC address. Repeat it for each replica, or give a DNS name "
+            "that has them all.",
+        ),
     ] = None,
     openai: Annotated[
         list[str] | None,
@@ -38,8 +49,40 @@ def serve(
     drain: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long SIGTERM lets accepted requests finish.")
     ] = 25.0,
+    tls_cert: Annotated[Path | None, _pem("Serve both doors over TLS, with this certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _pem("Its key, unless that is in the same file.")] = None,
+    tls_client_ca: Annotated[Path | None, _pem("Clients need a certificate from this authority.")] = None,
+    backend_ca: Annotated[Path | None, _pem("Reach backends over TLS, trusting this authority.")] = None,
+    backend_cert: Annotated[Path | None, _pem("The client certificate to show to backends.")] = None,
+    backend_key: Annotated[Path | None, _pem("Its key, unless that is in the same file.")] = None,
+    device: tuning_options.Device = None,
+    instances: tuning_options.Instances = None,
+    threads: tuning_options.Threads = None,
+    batch: tuning_options.Batch = None,
+    compute_type: tuning_options.ComputeType = None,
 ) -> None:
     """Serve the OpenAI Audio API, in front of Triton or vLLM, or with a Triton embedded."""
-    from controller.cli.serving import ServeOptions, run
+    from controller.backends.embedded import EmbeddedTritonError, Tuning
+    from controller.cli.serving import run
+    from controller.cli.startup import ServeOptions
+    from controller.tls import TlsFiles
 
-    run(ServeOptions(policy, triton or [], openai or [], model, host, port, grpc_port, drain))
+    try:
+        tuning = Tuning(device, instances, threads, batch, compute_type)
+    except EmbeddedTritonError as error:
+        raise typer.BadParameter(str(error)) from None
+    run(
+        ServeOptions(
+            policy=policy,
+            triton=triton or [],
+            openai=openai or [],
+            model=model,
+            host=host,
+            port=port,
+            grpc_port=grpc_port,
+            drain_s=drain,
+            door_tls=TlsFiles(tls_cert, tls_key, tls_client_ca),
+            backend_tls=TlsFiles(backend_cert, backend_key, backend_ca),
+            tuning=tuning,
+        )
+    )

@@ -1,97 +1,131 @@
-"""Runs the daemon as a process: its backends, its log, its signals and its exit code."""
+"""Runs the daemon as a process: its backends, its files, its signals and its exit code."""
 
 import asyncio
-import errno
 import gc
 import logging
-import os
 import signal
-import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NoReturn
 
 import typer
 
-from controller.api.daemon import running_daemon
-from controller.backends.backend import Backend, UnsuitableModelError
+from controller.api.daemon import Daemon, running_daemon
+from controller.backends.backend import UnsuitableModelError
 from controller.backends.embedded import DEFAULT_WEIGHTS, EmbeddedTritonError, embedded_whisper
-from controller.backends.triton import TritonBackend
-from controller.cli.addresses import AddressError, remote_backends
+from controller.backends.server import Server
+from controller.cli.addresses import AddressError
+from controller.cli.startup import ServeOptions, Startup, StartupError, prepare
 from controller.folders import state_folder
-from controller.policy import Policy, PolicyError, load_policy
+from controller.policy import PolicyError
+from controller.service.discovery import Discovery
+from controller.service.ledger import REQUEST_LOGGER
+from controller.service.reload import watch_certificates, watch_policy
+from controller.tls import TlsError
 
 log = logging.getLogger(__name__)
 
 _EMBEDDED_CHECK_S = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class ServeOptions:
-    policy: str | None
-    triton: list[str]
-    openai: list[str]
-    model: str | None
-    host: str
-    port: int
-    grpc_port: int | None
-    drain_s: float
-
-
 def run(options: ServeOptions) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("controller").setLevel(logging.INFO)
-    # Until the event loop takes over, leaving by an exception stops an embedded server first.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _prepare_process()
     try:
-        policy = load_policy(options.policy)
-        max_tokens = policy.backend.max_tokens
-        backends = remote_backends(options.triton, options.openai, options.model, max_tokens)
-        _check_ports(options)
+        startup = prepare(options)
         with ExitStack() as stack, suppress(KeyboardInterrupt):
             failure = _never
-            if not backends:
-                embedded = stack.enter_context(embedded_whisper(options.model or DEFAULT_WEIGHTS))
-                backends = [TritonBackend(embedded.address, embedded.model, max_tokens=max_tokens)]
-                failure = embedded.failure
+            if not startup.servers:
+                weights = options.model or DEFAULT_WEIGHTS
+                embedded = stack.enter_context(embedded_whisper(weights, tuning=options.tuning))
+                server = Server(embedded.address, embedded.model, startup.policy.backend.max_tokens)
+                startup, failure = replace(startup, servers=[server]), embedded.failure
             with asyncio.Runner(loop_factory=_new_loop) as runner:
-                runner.run(_serve(options, policy, backends, failure))
-    except (AddressError, PolicyError, UnsuitableModelError) as error:
+                runner.run(_serve(options, startup, failure))
+    except (AddressError, PolicyError, TlsError, UnsuitableModelError) as error:
         _fail(str(error), 2)
+    except StartupError as error:
+        _fail(str(error), error.exit_code)
     except EmbeddedTritonError as error:
         _fail(str(error), 1)
 
 
-async def _serve(
-    options: ServeOptions, policy: Policy, backends: Sequence[Backend], failure: Callable[[], str | None]
-) -> None:
+def _prepare_process() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("controller").setLevel(logging.INFO)
+    requests = logging.getLogger(REQUEST_LOGGER)  # its lines are JSON, with their own time and level
+    requests.handlers, requests.propagate = [logging.StreamHandler()], False
+    # Until the event loop takes over, leaving by an exception stops an embedded server first.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32":
+        import resource
+
+        signal.signal(signal.SIGHUP, lambda *_: None)  # the files are read again once it serves, anyway
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(OSError, ValueError):  # each waiting request holds a socket, and 1,024 is usual
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+async def _serve(options: ServeOptions, startup: Startup, failure: Callable[[], str | None]) -> None:
+    loop = asyncio.get_running_loop()
     signalled = asyncio.Event()
     if sys.platform != "win32":
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+            loop.add_signal_handler(number, signalled.set)
+    discovery = Discovery(startup.servers)
     async with running_daemon(
-        policy, backends, options.host, options.port, state_folder(), grpc_port=options.grpc_port
+        startup.policy,
+        await discovery.first_backends(),
+        options.host,
+        options.port,
+        state_folder(),
+        grpc_port=options.grpc_port,
+        tls=startup.door_tls,
     ) as daemon:
-        gc.freeze()  # a full collection would otherwise walk every imported module, in the middle of serving
-        log.info("listening on %s", daemon.url)
-        if daemon.grpc_address:
-            log.info("taking Triton's gRPC clients on %s", daemon.grpc_address)
-        while not signalled.is_set():
-            if cause := failure():
-                raise EmbeddedTritonError(f"The embedded Triton stopped: {cause}")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(signalled.wait(), _EMBEDDED_CHECK_S)
-        log.info("stopping; open requests get up to %g s, or signal again to stop now", options.drain_s)
-        signalled.clear()
-        waits = [
-            asyncio.create_task(daemon.dispatcher.drain(options.drain_s)),
-            asyncio.create_task(signalled.wait()),
+        watches = [
+            watch_policy(daemon.services.policy, startup.policy_file, startup.keys),
+            *(watch_certificates(tls) for tls in (startup.door_tls, startup.backend_tls) if tls),
         ]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
+        if sys.platform != "win32":
+            loop.add_signal_handler(signal.SIGHUP, _call_each, [watch.ask for watch in watches])
+        chores = asyncio.gather(discovery.follow(daemon.dispatcher), *(watch.watch() for watch in watches))
+        try:
+            _announce(daemon)
+            await _until_signalled(signalled, failure)
+            await _drain(daemon, options.drain_s, signalled)
+        finally:
+            chores.cancel()
+            await asyncio.gather(chores, return_exceptions=True)
+
+
+def _announce(daemon: Daemon) -> None:
+    gc.freeze()  # a full collection would otherwise walk every imported module, in the middle of serving
+    log.info("listening on %s", daemon.url)
+    if daemon.grpc_address:
+        log.info("taking Triton's gRPC clients on %s", daemon.grpc_address)
+
+
+async def _until_signalled(signalled: asyncio.Event, failure: Callable[[], str | None]) -> None:
+    while not signalled.is_set():
+        if cause := failure():
+            raise EmbeddedTritonError(f"The embedded Triton stopped: {cause}")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(signalled.wait(), _EMBEDDED_CHECK_S)
+
+
+async def _drain(daemon: Daemon, drain_s: float, signalled: asyncio.Event) -> None:
+    log.info("stopping; open requests get up to %g s, or signal again to stop now", drain_s)
+    signalled.clear()
+    waits = [asyncio.create_task(daemon.dispatcher.drain(drain_s)), asyncio.create_task(signalled.wait())]
+    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for wait in waits:
+        wait.cancel()
+
+
+def _call_each(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
 
 
 def _never() -> str | None:
@@ -104,28 +138,6 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     import uvloop
 
     return uvloop.new_event_loop()
-
-
-def _check_ports(options: ServeOptions) -> None:
-    """Before a model is downloaded and loaded, not minutes after."""
-    if options.grpc_port is not None:
-        if options.openai:
-            _fail("--grpc-port passes calls on to Triton, so it cannot be used with --openai.", 2)
-        if options.grpc_port == options.port != 0:
-            _fail(f"--grpc-port and --port are both {options.port}. Give each its own.", 2)
-        _check_port(options.host, options.grpc_port, "--grpc-port")
-    _check_port(options.host, options.port, "--port")
-
-
-def _check_port(host: str, port: int, option: str) -> None:
-    try:
-        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address[:2], family=family).close()
-    except socket.gaierror as error:
-        _fail(f"Cannot listen on {host}: {error.strerror}.", 1)
-    except OSError as error:
-        advice = f" Choose another with {option}." if error.errno == errno.EADDRINUSE else ""
-        _fail(f"Cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}.{advice}", 1)
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

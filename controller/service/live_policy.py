@@ -1,8 +1,20 @@
 """The policy in force, which a reload replaces while the daemon runs."""
 
+import logging
 from collections.abc import Callable
+from operator import attrgetter
 
 from controller.policy import Policy
+
+log = logging.getLogger(__name__)
+
+# Keys that are read only at the start. docs/operating.md lists them.
+NEEDS_RESTART = (
+    "audio.decode_threads",
+    "backend.max_tokens",
+    "grpc.max_message",
+    "starting_kappa",
+)
 
 
 class LivePolicy:
@@ -13,7 +25,13 @@ class LivePolicy:
         self.reloads = 0
         self.failed_reloads = 0
         self.trouble: str | None = None  # why the file on disk is not the policy in force
+        self._first = policy
         self._listeners: list[Callable[[Policy], None]] = []
+
+    @property
+    def awaiting_restart(self) -> list[str]:
+        """The keys that have been changed to no effect yet."""
+        return [key for key in NEEDS_RESTART if attrgetter(key)(self.current) != attrgetter(key)(self._first)]
 
     def on_change(self, listener: Callable[[Policy], None]) -> None:
         self._listeners.append(listener)
@@ -22,4 +40,12 @@ class LivePolicy:
         self.current, self.trouble = policy, None
         self.reloads += 1
         for listener in self._listeners:
-            listener(policy)
+            try:
+                listener(policy)
+            except Exception:  # the other parts must still follow
+                log.exception("applying the policy went wrong")
+                self.trouble = "Part of the policy could not be applied. The log has the cause."
+
+    def refuse(self, trouble: str) -> None:
+        self.trouble = trouble
+        self.failed_reloads += 1
