@@ -1,0 +1,38 @@
+"""Four real Triton servers, with modelled engines of unequal speed, behind one daemon that starts cold."""
+
+import argparse
+import asyncio
+import sys
+
+from benchmarks.verdicts import at_least, at_most, report
+from controller.simulation.engines import BatchingModel, SlotsModel
+from tests.support.fleet import capacity_per_s, daemon_before, fleet, load_through, rate_per_s
+
+ENGINES = (
+    SlotsModel(slots=1, fixed_s=0.3, per_token_s=0.01),
+    SlotsModel(slots=2, fixed_s=0.2, per_token_s=0.008),
+    SlotsModel(slots=8, fixed_s=0.3, per_token_s=0.01),
+    BatchingModel(step_s=0.015, step_per_window_s=0.001, start_s=0.02, max_batch=16),
+)
+CLIENTS_ALONE = 24  # more than any of them serves at once
+CLIENTS = 80
+
+
+async def measure(span_s):
+    async with fleet(*ENGINES) as replicas:
+        alone = await asyncio.gather(*(capacity_per_s(each, CLIENTS_ALONE, span_s) for each in replicas))
+        async with daemon_before(replicas) as daemon, load_through(daemon, CLIENTS) as tally:
+            together = await rate_per_s(tally, span_s / 2, span_s)
+            limits = [entry["in_flight_limit"] for entry in daemon.status()["replicas"]]
+    print(f"alone: {' + '.join(f'{rate:.1f}' for rate in alone)} = {sum(alone):.1f} requests/s")
+    print(f"through the daemon: {together:.1f} requests/s, with limits {limits}")
+    return [
+        at_least("share of their summed throughput", together / sum(alone), 0.95, ".1%"),
+        at_most("requests lost", len(tally.errors), 0, "d"),
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=30, help="of each measurement")
+    sys.exit(report("Four unequal replicas", asyncio.run(measure(parser.parse_args().seconds))))
