@@ -94,7 +94,7 @@ async def _answer(request: web.Request, handler: Handler, exchange: Exchange) ->
         response = exchange.fail(error, request).response()
     # aiohttp would send it after the middlewares have returned, where that could not be timed.
     entry.stages.enter(Stage.SENDING)
-    if not response.prepared:
+    if isinstance(response, web.Response):
         await response.prepare(request)
         await response.write_eof()
     entry.status = response.status
@@ -115,14 +115,7 @@ def _record(exchange: Exchange, ledger: Ledger) -> None:
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     entry = exchange_of(request).entry
-    stages = entry.stages
-    stages.book()
-    timings = [
-        f"{stage};dur={1000 * seconds:.3f}"
-        for stage, seconds in stages.seconds.items()
-        if stage is not Stage.ENDPOINTING
-    ]
     response.headers["x-request-id"] = entry.id
     if entry.retries:
         response.headers["x-shortcue-retries"] = str(entry.retries)
-    response.headers["Server-Timing"] = ", ".join([*timings, f"total;dur={1000 * stages.total_s:.3f}"])
+    response.headers["Server-Timing"] = entry.stages.server_timing()

@@ -29,5 +29,5 @@ class Monitoring:
         return web.Response(text="ok\n")
 
     async def _scrape(self, _: web.Request) -> web.Response:
-        body = self._metrics.exposition()
+        body = await self._metrics.exposition()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -122,3 +122,10 @@ class StageClock:
             self.seconds[Stage.QUEUEING] += queue_s
         stage = max(self._under_way, key=_PLACES.__getitem__) if self._under_way else self._entered
         self.seconds[stage] += left_s
+
+    def server_timing(self) -> str:
+        """The stages up to now, as the value of that header. What has headers is never live."""
+        self.book()
+        timings = {**self.seconds, "total": self.total_s}
+        del timings[Stage.ENDPOINTING]
+        return ", ".join([f"{name};dur={1000 * seconds:.3f}" for name, seconds in timings.items()])

@@ -1,9 +1,9 @@
 """Joins what is counted as it happens with what is read at a scrape."""
 
+import asyncio
 import time
-from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -17,7 +17,7 @@ from controller.service.steering import Steering
 _WINDOW_EDGES_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 120)
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(self, services: Services, steering: Steering) -> None:
         self._services = services
         self._steering = steering
@@ -26,14 +26,20 @@ class Metrics(Collector):
         services.ledger.listeners.append(self._requests.count)
         services.policy.on_change(self._requests.follow)
         services.dispatcher.on_reply.append(lambda _window, _reply, seconds: self._windows.observe(seconds))
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterable[Metric]:
+    async def exposition(self) -> bytes:
+        """The values are of one moment. With many tenants, writing them out would hold up the event loop."""
         now = time.monotonic()
         state = read_state(self._services, self._steering, now)
-        return families(self._requests.read(now) | state | {"window_seconds": self._windows})
+        readings = self._requests.read(now) | state | {"window_seconds": self._windows}
+        snapshot = _Snapshot([*families(readings), *self._process.collect()])
+        return await asyncio.to_thread(generate_latest, snapshot)
+
+
+class _Snapshot(Collector):
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
