@@ -20,13 +20,12 @@ from controller.service.entry import Door, Entry
 from controller.service.invalid import InvalidRequestError
 from controller.service.live_policy import LivePolicy
 from controller.service.options import Options, fit
-from controller.service.segments import TimedSegment, to_segments
+from controller.service.segments import TimedSegment, separator_for, to_segments
 from controller.service.stages import Stage, StageClock
 from controller.service.ticket import Ticket
 
 # Windows sent and not yet handed on. This bounds a request's memory, however slowly its client reads.
 _MAX_OPEN_WINDOWS = 32
-_WRITTEN_WITHOUT_SPACES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,11 +242,10 @@ class Transcription:
         segments = []
         for checked in await self._checker.check(window, submitted):
             self.output_tokens += checked.reply.tokens
-            spaced = self._task is Task.TRANSLATE or self.language not in _WRITTEN_WITHOUT_SPACES
             segments += to_segments(
                 checked,
                 timed=self._is_timed,
-                separator=" " if spaced else "",
+                separator=separator_for("en" if self._task is Task.TRANSLATE else self.language),
                 speech_margin_db=self._policy.speech_margin_db,
             )
         return _Passage(window.start, segments)
