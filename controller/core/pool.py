@@ -132,7 +132,9 @@ class Pool:
     def _borrow_retry(self, now: float) -> bool:
         self._retries_owed = max(0.0, self._retries_owed - _RETRIES_PER_S * (now - self._owed_at_s))
         self._owed_at_s = now
-        if self._retries_owed >= _RESERVE_RETRIES + sum(replica.settled_limit for replica in self.replicas):
+        if self._retries_owed + 1 > _RESERVE_RETRIES + sum(
+            replica.settled_limit for replica in self.replicas
+        ):
             return False
         self._retries_owed += 1
         return True

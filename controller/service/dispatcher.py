@@ -168,12 +168,16 @@ class Dispatcher:
 
     def offer(self, window: Window) -> None:
         request, now = window.request, time.monotonic()
-        first = request.deadlines is None
-        self.scheduler.offer(window, now)
-        if first:
-            self.scheduler.count_demand(request, now, refused=False)
+        if request.deadlines is not None:
+            self.scheduler.offer(window, now)
+        else:  # only now is its length known, which a file's size can overstate a hundredfold
+            shortfall_s = self.scheduler.shortfall_s(request, now)
+            self.scheduler.offer(window, now)
+            self.scheduler.count_demand(request, now, refused=shortfall_s > 0)
             for watcher in self.watchers:
                 watcher.arrived(request, now)
+            if shortfall_s:
+                self._end(request, self._refusals.cannot_be_on_time(shortfall_s))
         self._dispatch()
 
     async def _take_place(self, request: Request, during_drain: bool) -> Ticket:
@@ -181,8 +185,6 @@ class Dispatcher:
             raise self.unready()
         for guard in self.guards:
             guard(request)
-        if shortfall_s := self.scheduler.shortfall_s(request, time.monotonic()):
-            raise self._refusals.cannot_be_on_time(shortfall_s)
         displaced = self.scheduler.occupancy.giving_way_to(request)
         for other in displaced:
             self._end(other, self._refusals.displaced(), call_next=False)

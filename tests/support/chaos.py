@@ -18,7 +18,11 @@ from controller.service.failure import RequestError
 from controller.simulation.engines import BatchingModel, SlotsModel
 from tests.support.virtual import Clip, Connection, Server, now, run_virtually, transcribe
 
-ENGINES = (BatchingModel(0.0015, 0.0006, 0.04), BatchingModel(0.012, 0.0001, 0.008), SlotsModel(8, 0.15, 0.012))
+ENGINES = (
+    BatchingModel(0.0015, 0.0006, 0.04),
+    BatchingModel(0.012, 0.0001, 0.008),
+    SlotsModel(8, 0.15, 0.012),
+)
 MOST_WAIT_S, MOST_TIMEOUT_S, MOST_ATTEMPTS, MOST_REQUESTS = 10.0, 8.0, 4, 300
 # A window waits for its turn and for its retries, and each attempt can time out (later, when observing).
 WINDOW_BOUND_S = 2 * MOST_WAIT_S + MOST_ATTEMPTS * (MOST_TIMEOUT_S + MOST_WAIT_S) + 1
@@ -122,7 +126,9 @@ class _Episode:
             Clip(rng.uniform(1, 15), f"{number}.{index}", rng.choices(*_HARMS)[0], rng.random() < 0.98)
             for index in range(windows)
         ]
-        traits = Traits(language="en", tenant=rng.choice("aab"), request_class=rng.choice(("default", "batch")))
+        traits = Traits(
+            language="en", tenant=rng.choice("aab"), request_class=rng.choice(("default", "batch"))
+        )
         allowed_s = rng.uniform(0.05, 5) if rng.random() < 0.2 else math.inf
         try:
             texts = await transcribe(self.dispatcher, *clips, traits=traits, deadline_s=started_s + allowed_s)

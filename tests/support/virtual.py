@@ -1,6 +1,8 @@
 """The real dispatcher on virtual time, in front of modelled servers that can be broken at will."""
 
 import asyncio
+import functools
+import inspect
 import random
 import selectors
 import sys
@@ -51,6 +53,18 @@ def run_virtually(work):
         result = runner.run(work)
     assert not errors, errors[:3]
     return result
+
+
+def virtually(test):
+    """Make an async test a plain one that runs on virtual time."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        run_virtually(test(*args, **kwargs))
+
+    del run.__wrapped__  # or pytest-asyncio would take it for a coroutine
+    run.__signature__ = inspect.signature(test)
+    return run
 
 
 def now():

@@ -1,0 +1,175 @@
+"""Backpressure, deadlines and reloads against the real dispatcher, on virtual time."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from controller.core.outcome import Outcome
+from controller.core.settings import OrderName, WhenFull
+from controller.core.traits import Traits
+from controller.service.failure import RequestError
+from controller.simulation.engines import SlotsModel
+from tests.support.saturated import crowd, dispatching, through
+from tests.support.virtual import Clip, Server, now, transcribe, virtually
+
+ONE_A_SECOND = SlotsModel(1, 1.0, 0.0, noise=0.0)
+
+
+async def send(dispatcher, audio_s, allowed_s=1e6, **traits):
+    """Start a request. Its task gives how it ended: a code, or else an outcome."""
+
+    async def request():
+        try:
+            await transcribe(dispatcher, Clip(audio_s), traits=Traits(**traits), deadline_s=now() + allowed_s)
+        except RequestError as error:
+            return error.code or error.outcome
+        return Outcome.COMPLETED
+
+    task = asyncio.create_task(request())
+    await asyncio.sleep(0)
+    return task
+
+
+def one_slot(**settings):
+    return dispatching(Server(ONE_A_SECOND), **{"in_flight": 1} | settings)
+
+
+@pytest.mark.parametrize(
+    ("when_full", "expected"),
+    [
+        (WhenFull.REJECT, ["completed", "completed", "rejected", "completed"]),
+        (WhenFull.SHED, ["completed", "shed", "completed", "completed"]),
+        (WhenFull.WAIT, ["completed"] * 4),
+    ],
+)
+@virtually
+async def test_the_queue_is_bounded_in_audio(when_full, expected):
+    async with one_slot(max_audio_s=50, when_full=when_full) as dispatcher:
+        tasks = [await send(dispatcher, audio_s) for audio_s in (20, 25, 10, 5)]
+        assert dispatcher.scheduler.occupancy.audio_s <= 50
+        assert await asyncio.gather(*tasks) == expected
+
+
+@virtually
+async def test_a_recording_longer_than_the_bound_is_taken_alone():
+    async with one_slot(max_audio_s=10) as dispatcher:
+        tasks = [await send(dispatcher, audio_s) for audio_s in (30, 1)]
+        assert await asyncio.gather(*tasks) == ["completed", "rejected"]
+
+
+@virtually
+async def test_the_least_important_class_is_shed_first_however_short():
+    async with one_slot(max_requests=3, when_full=WhenFull.SHED) as dispatcher:
+        sent = [(1, "batch"), (30, "unlisted"), (1, "batch"), (20, "live"), (1, "batch"), (25, "live")]
+        tasks = [await send(dispatcher, audio_s, request_class=name) for audio_s, name in sent]
+        assert await asyncio.gather(*tasks) == [
+            "completed",
+            "shed",
+            "shed",
+            "completed",
+            "rejected",
+            "completed",
+        ]
+
+
+@pytest.mark.parametrize("when_full", WhenFull)
+@virtually
+async def test_a_flood_that_fills_the_queue_does_not_shut_out_another_tenant(when_full):
+    async with one_slot(max_requests=20, when_full=when_full) as dispatcher:
+        flood = [await send(dispatcher, 1, tenant="flood") for _ in range(30)]
+        dispatcher.check_room(Traits(tenant="quiet"))
+        quiet = await send(dispatcher, 9, tenant="quiet")
+        flood += [await send(dispatcher, 1, tenant="flood") for _ in range(30)]
+        assert (await quiet, now() < 3.1) == (Outcome.COMPLETED, True)
+        assert (await asyncio.gather(*flood)).count(Outcome.SHED) == 1
+
+
+@virtually
+async def test_a_full_queue_refuses_before_the_audio_is_read():
+    async with one_slot(max_requests=1) as dispatcher:
+        running = await send(dispatcher, 3)
+        with pytest.raises(RequestError, match=r"queue\.max_requests"):
+            dispatcher.check_room(Traits())
+        await running
+        dispatcher.check_room(Traits())
+
+
+@pytest.mark.parametrize(
+    ("order", "audio_s", "allowed_s", "ending"),
+    [
+        ("fcfs", 2, 5, "deadline_unreachable"),
+        ("fcfs", 2, 23, "completed"),
+        ("fcfs", 2, 19, "deadline_exceeded"),  # too close to call
+        ("sjf", 2, 5, "completed"),
+        ("sjf", 20, 5, "deadline_unreachable"),
+        ("deadline", 8, 5, "completed"),
+        ("deadline", 2, 0.3, "deadline_unreachable"),
+    ],
+)
+@virtually
+async def test_only_what_cannot_be_on_time_is_refused_at_once(order, audio_s, allowed_s, ending):
+    async with one_slot(pinned_order=OrderName(order)) as dispatcher:
+        await asyncio.gather(*[await send(dispatcher, 2 + number % 9) for number in range(40)])
+        others = [await send(dispatcher, 10) for _ in range(20)]
+        sent_s = now()
+        assert await (await send(dispatcher, audio_s, allowed_s)) == ending
+        assert now() - sent_s <= (0 if ending == "deadline_unreachable" else allowed_s + 1e-6)
+        await asyncio.gather(*others)
+
+
+@pytest.mark.parametrize(("gap_s", "span_s", "said"), [(0.5, 60, True), (0.5, 20, False), (1.25, 200, False)])
+@virtually
+async def test_only_a_lasting_overload_is_called_one(gap_s, span_s, said):
+    async with one_slot(max_requests=10) as dispatcher:
+        scheduler, tasks = dispatcher.scheduler, []
+        while now() < span_s:
+            tasks.append(await send(dispatcher, 5))
+            await asyncio.sleep(gap_s)
+        assert scheduler.load(now()) == pytest.approx(1 / gap_s, rel=0.2)
+        assert scheduler.capacity_per_s == pytest.approx(1, rel=0.05)
+        assert bool(scheduler.overloaded_s(now())) is said
+        await asyncio.sleep(15)
+        assert not scheduler.overloaded_s(now())
+
+
+@virtually
+async def test_observing_forwards_at_once_and_a_reload_starts_to_hold():
+    server = Server(ONE_A_SECOND)
+    async with dispatching(server, observing=True, pinned_order=OrderName.SJF, in_flight=2) as dispatcher:
+        tasks = [await send(dispatcher, 30 - number) for number in range(20)]
+        await asyncio.sleep(0.1)
+        assert (len(server.held), dispatcher.scheduler.order) == (20, OrderName.FCFS)
+        dispatcher.reconfigure(replace(dispatcher.scheduler.settings, observing=False))
+        tasks.append(await send(dispatcher, 3))
+        assert (len(dispatcher.scheduler.queue), dispatcher.scheduler.order) == (1, OrderName.SJF)
+        await asyncio.gather(*tasks)
+        assert dispatcher.scheduler.replicas[0].fitted
+
+
+@virtually
+async def test_learning_can_be_frozen_and_thawed():
+    def learned():
+        return replica.model, replica.limit, dispatcher.scheduler.kappas.values()
+
+    async with dispatching(Server(ONE_A_SECOND), learning=False) as dispatcher:
+        (replica,) = dispatcher.scheduler.replicas
+        before = learned()
+        async with crowd(through(dispatcher), 20):
+            await asyncio.sleep(60)
+            assert learned() == before
+            dispatcher.reconfigure(replace(dispatcher.scheduler.settings, learning=True))
+            await asyncio.sleep(60)
+        assert all(new != old for new, old in zip(learned(), before, strict=True))
+
+
+@virtually
+async def test_a_drain_waits_for_work_that_holds_it():
+    async with one_slot() as dispatcher:
+        with dispatcher.holding_drain():
+            drain = asyncio.create_task(dispatcher.drain(60))
+            await asyncio.sleep(5)
+            assert await (await send(dispatcher, 3)) is Outcome.UNAVAILABLE
+            assert await transcribe(dispatcher, Clip(3, "late"), during_drain=True) == ["late"]
+        await drain
+        assert now() < 7
