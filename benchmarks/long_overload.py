@@ -13,6 +13,7 @@ import time
 import urllib.request
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
@@ -63,11 +64,8 @@ async def offer(url, rate_per_s, span_s):
             break
         await asyncio.sleep(due_s - time.monotonic())
         lags_s.append(time.monotonic() - due_s)
-        calls.add(
-            call := asyncio.create_task(
-                tally.count(sdk.audio.transcriptions.create(model="whisper-1", file=file))
-            )
-        )
+        send = partial(sdk.audio.transcriptions.create, model="whisper-1", file=file)
+        calls.add(call := asyncio.create_task(tally.count(send)))
         call.add_done_callback(calls.discard)
     for call in calls:
         call.cancel()

@@ -79,10 +79,10 @@ class Tally:
     completed: list = field(default_factory=list)  # when each began and ended
     errors: list = field(default_factory=list)
 
-    async def count(self, call):
+    async def count(self, send):
         began_s = time.monotonic()
         try:
-            if not (await call).text.strip():
+            if not (await send()).text.strip():
                 raise ValueError("an empty transcript")
         except Exception as error:
             self.errors.append(repr(error))
@@ -103,7 +103,7 @@ async def _calling(send, clients):
 
     async def client():
         while not stopping.is_set():
-            await tally.count(send())
+            await tally.count(send)
 
     async with asyncio.TaskGroup() as group:
         for _ in range(clients):
