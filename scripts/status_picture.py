@@ -68,7 +68,10 @@ def main() -> None:
         wait([load], timeout=PICTURE_AT_S)
         picture = photograph(daemon.url)
         load.result()
-    picture.convert("RGB").quantize(256, dither=Image.Dither.NONE).save(out, optimize=True)
+    # The usual method drops rare colours, such as the red of a miss.
+    picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+        out, optimize=True
+    )
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ class Reporter:
     def _tenants(self, now: float) -> list[Json]:
         """The busiest first."""
         weights = self._scheduler.settings.tenant_weights
-        opened = Counter(request.traits.tenant for request in self._traffic.open)
+        opened = Counter(self._traffic.open.values())
         queued = Counter(request.traits.tenant for request in self._scheduler.queue.waiting_since_s)
         completed, refused = Counter[str](), Counter[str]()
         for second in self._traffic.since(now - RECENT_S):

@@ -50,16 +50,16 @@ class Attainment:
 
 class Traffic:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.open: set[Request] = set()
+        self.open: dict[Request, str] = {}  # with each one's tenant
         self._scheduler = scheduler
         self._seconds: deque[Second] = deque(maxlen=KEPT_S + 1)
 
     def arrived(self, request: Request, now: float) -> None:
-        self.open.add(request)
+        self.open[request] = request.traits.tenant
         self.second_at(now).arrivals += 1
 
     def ended(self, request: Request) -> None:
-        self.open.discard(request)
+        self.open.pop(request, None)
 
     def answered(self, entry: Entry, now: float) -> None:
         """The ledger also knows of those refused before the queue, and it is what the metrics count."""
@@ -95,9 +95,12 @@ class Traffic:
 
     def attainment(self, objective: Objective, span_s: float, now: float) -> Attainment:
         """Ended requests alone would hide starvation: under SJF the late ones are still queued."""
-        covers, allowance_s = objective.match.covers, objective.allowance_s
-        late_open = sum(
-            now - each.arrived_s > allowance_s(each.audio_s) and covers(each.traits, each.audio_s)
-            for each in self.open
+        # This can scan a full queue, so the allowance is written out.
+        covers, per_audio_s, before_s = (
+            objective.match.covers,
+            objective.per_audio_second_s,
+            now - objective.within_s,
         )
+        late = [each for each in self.open if each.arrived_s + per_audio_s * each.audio_s < before_s]
+        late_open = sum([covers(each.traits, each.audio_s) for each in late])
         return Attainment(objective, *self.verdicts(objective, now - span_s), late_open)
