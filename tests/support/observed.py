@@ -8,10 +8,8 @@ from dataclasses import dataclass
 import aiohttp
 
 from controller.api.daemon import Daemon, running_daemon
-from controller.policy import Policy
 from tests.support.fake_backend import FakeBackend, until
-from tests.support.served import TRANSCRIPTIONS
-from tests.support.sounds import tone, wav
+from tests.support.whole_daemon import policy_of, upload
 
 KEY = "a-key-for-the-tests-0123456789"
 
@@ -31,11 +29,7 @@ class Observed:
             return json.loads(await response.text(), parse_constant=_no_constant)
 
     async def upload(self, audio_s):
-        form = aiohttp.FormData({"model": "whisper-1", "language": "en"})
-        form.add_field("file", wav(tone(440, audio_s)), filename="clip.wav")
-        async with self.http.post(TRANSCRIPTIONS, data=form) as response:
-            await response.read()
-            return response.status
+        return await upload(self.http, audio_s)
 
     @asynccontextmanager
     async def holding(self, *lengths_s):
@@ -57,7 +51,7 @@ class Observed:
 
 @asynccontextmanager
 async def observed(state_folder, *, port=0, **keys):
-    backend, policy = FakeBackend(), Policy.model_validate({"version": 1, "in_flight": 1} | keys)
+    backend, policy = FakeBackend(), policy_of(**keys)
     async with (
         running_daemon(policy, [backend], "127.0.0.1", port, state_folder) as daemon,
         aiohttp.ClientSession(daemon.url, headers={"Authorization": f"Bearer {KEY}"}) as http,

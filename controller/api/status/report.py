@@ -59,6 +59,7 @@ class Reporter:
                 "reloads": policy.reloads,
                 "failed_reloads": policy.failed_reloads,
                 "trouble": policy.trouble,
+                "awaiting_restart": policy.awaiting_restart,
             },
             "objectives": [self._objective(each, now) for each in recent],
             "outcomes": {outcome: outcomes[outcome] for outcome in Outcome},

@@ -80,6 +80,8 @@ def notices(dispatcher: Dispatcher, policy: LivePolicy) -> list[str]:
         said.append("There is no replica.")
     if policy.trouble:
         said.append(f"The policy file is not the policy in force: {policy.trouble}")
+    if policy.awaiting_restart:
+        said.append(f"Changes to these keys wait for a restart: {', '.join(policy.awaiting_restart)}.")
     if not settings.learning:
         said.append("Learning is frozen: κ, the latency models and the limits stay as they are.")
     return said

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.observed import observed
+from tests.support.whole_daemon import policy_of
 
 PAGE = (Path(__file__).parents[3] / "docs/status.md").read_text("utf-8")
 HOPELESS = {"name": "instant", "within": "0.001ms", "match": {"min_audio": "3s"}}
@@ -41,14 +42,14 @@ async def test_the_state_follows_the_daemon(tmp_path):
 async def test_it_says_what_is_out_of_the_ordinary_and_stays_json(tmp_path, monkeypatch):
     async with observed(tmp_path, mode="observe", learning=False) as seen:
         dispatcher = seen.daemon.dispatcher
-        seen.daemon.services.policy.trouble = "policy.yaml:2: order: unknown value"
+        policy = seen.daemon.services.policy
+        policy.replace(policy_of(mode="observe", learning=False, audio={"decode_threads": 3}))
+        policy.trouble = "policy.yaml:2: order: unknown value"
         monkeypatch.setattr(dispatcher.scheduler, "overloaded_s", lambda now: 45.0)
         monkeypatch.setattr(dispatcher.scheduler, "load", lambda now: 1.5)
         overloaded = await seen.status()
         dispatcher.retire(seen.backend.address)
         empty = await seen.status(history=600)
-        await dispatcher.add(seen.backend)
-        back = await seen.status()
 
     assert (overloaded["state"], overloaded["mode"], overloaded["learning"]) == (
         "overloaded",
@@ -56,9 +57,10 @@ async def test_it_says_what_is_out_of_the_ordinary_and_stays_json(tmp_path, monk
         False,
     )
     assert "For 45 s" in overloaded["detail"] and "150%" in overloaded["detail"]
-    assert "order: unknown value" in overloaded["notices"][0] and "frozen" in overloaded["notices"][1]
+    trouble, restart, frozen = overloaded["notices"]
+    assert "order: unknown value" in trouble and "audio.decode_threads" in restart and "frozen" in frozen
     assert (empty["state"], empty["replicas"], empty["load"]) == ("down", [], None)
-    assert back["replicas"][0]["latency_model"]["knee"] is None  # it is infinite
+    assert overloaded["replicas"][0]["latency_model"]["knee"] is None  # it is infinite
 
 
 async def test_the_history_fills_without_a_reader_and_every_key_is_documented(tmp_path):

@@ -17,7 +17,10 @@ const HOLDS = {
 
 export function showCards(status) {
   show("identity", identity(status));
-  show("notices", status.notices.map((notice) => html("li", {}, notice)));
+  show(
+    "notices",
+    status.notices.map((notice) => html("li", {}, notice)),
+  );
   show("objectives", status.objectives.map(objective));
   show("engines", engines(status));
   show("queue", queue(status));
@@ -45,7 +48,13 @@ function objective(each) {
     "div",
     { class: "objective" },
     html("h3", {}, each.name),
-    html("p", { class: `result ${tone}` }, each.holds != null && html("b", {}, attainment(each.attainment)), " ", word),
+    html(
+      "p",
+      { class: `result ${tone}` },
+      each.holds != null && html("b", {}, attainment(each.attainment)),
+      " ",
+      word,
+    ),
     notes.map((note) => html("p", { class: "note" }, note)),
   );
 }
@@ -92,7 +101,9 @@ function replicas(status) {
   if (!status.replicas.length) return html("p", { class: "note" }, "None.");
   const rows = status.replicas.map((each) => [
     each.address,
-    each.retiring ? "leaving" : html("span", { class: each.up ? "good" : "bad" }, each.up ? "✓ up" : "✕ down"),
+    each.retiring
+      ? "leaving"
+      : html("span", { class: each.up ? "good" : "bad" }, each.up ? "✓ up" : "✕ down"),
     number(each.in_flight),
     status.mode === "enforce" ? number(each.in_flight_limit) : "–",
     number(each.ejections),
@@ -116,7 +127,9 @@ function learned(status) {
     `shortcue ${status.version}`,
     kappas.length > 0 && `κ, tokens per second of audio: ${kappas.join(", ")}`,
     `prediction error ${percent(status.prediction_error)}`,
-  ].filter(Boolean).join(" · ");
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 function shadow({ trouble, report }) {
@@ -147,7 +160,11 @@ function figure(value, caption, picture) {
 }
 
 function facts(pairs) {
-  return html("dl", {}, pairs.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+  return html(
+    "dl",
+    {},
+    pairs.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
+  );
 }
 
 // An SVG, because the security policy forbids the inline style that would size a box.

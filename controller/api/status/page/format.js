@@ -1,6 +1,9 @@
 // Figures as people read them. One that is missing is a dash.
 
-const orDash = (format) => (value, ...rest) => (value == null ? "–" : format(value, ...rest));
+const orDash =
+  (format) =>
+  (value, ...rest) =>
+    value == null ? "–" : format(value, ...rest);
 
 export const number = orDash((value, digits = 0) =>
   value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits }),

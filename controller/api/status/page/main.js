@@ -10,7 +10,15 @@ const POLL_MS = 1000;
 const TIMEOUT_MS = 4000;
 const KEPT_S = 600;
 const OVERLAP_S = 5;
-const SYMBOLS = { holding: "✓", idle: "–", missing: "!", overloaded: "▲", down: "✕", draining: "■", silent: "?" };
+const SYMBOLS = {
+  holding: "✓",
+  idle: "–",
+  missing: "!",
+  overloaded: "▲",
+  down: "✕",
+  draining: "■",
+  silent: "?",
+};
 
 const report = document.getElementById("report");
 const pause = document.getElementById("pause");
@@ -44,7 +52,10 @@ function accept({ status, startedMs }) {
   if (restarted) showSwitches([]);
   const until = (fresh[0]?.time ?? Infinity) - 0.5;
   const known = restarted ? [] : (latest?.history.seconds ?? []);
-  status.history.seconds = [...known.filter(({ time }) => time > status.time - KEPT_S && time < until), ...fresh];
+  status.history.seconds = [
+    ...known.filter(({ time }) => time > status.time - KEPT_S && time < until),
+    ...fresh,
+  ];
   latest = status;
   askedMs = restarted ? -Infinity : startedMs;
 
@@ -66,10 +77,18 @@ function showVerdict({ state, headline, detail }) {
 }
 
 function showSilence(error) {
-  const causes = { TimeoutError: "It timed out", TypeError: "The connection failed", SyntaxError: "The reply is not JSON" };
+  const causes = {
+    TimeoutError: "It timed out",
+    TypeError: "The connection failed",
+    SyntaxError: "The reply is not JSON",
+  };
   const since = latest ? ` What is below is from ${clock(latest.time)}.` : "";
   const headline = error.message === "HTTP 401" ? "The key was refused" : "The daemon is not answering";
-  showVerdict({ state: "silent", headline, detail: `${causes[error.name] ?? error.message}; trying again.${since}` });
+  showVerdict({
+    state: "silent",
+    headline,
+    detail: `${causes[error.name] ?? error.message}; trying again.${since}`,
+  });
   show("updated", "not live");
   report.classList.add("stale");
 }

@@ -61,7 +61,12 @@ function describe(each) {
         "div",
         {},
         html("p", {}, `Why: ${each.reason}.`),
-        html("p", { class: "note" }, seen, scored && " Scores are predictions; lower is better, and the left counts first."),
+        html(
+          "p",
+          { class: "note" },
+          seen,
+          scored && " Scores are predictions; lower is better, and the left counts first.",
+        ),
       ),
       scored && table(`Scores of switch ${each.number}`, SCORES, rows),
     ),

@@ -17,7 +17,14 @@ const KEY_STEPS_S = { ArrowLeft: -1, ArrowRight: 1, PageDown: -30, PageUp: 30 };
 const CHARTS = [
   { title: "Load, dashed at capacity", key: "load", format: percent, least: 1.25, mark: 1 },
   { title: "Waiting requests", key: "queued_requests", format: number, least: 5 },
-  { title: "P95 latency, ticked at misses", key: "p95_s", format: duration, least: 0.5, misses: true, enveloped: true },
+  {
+    title: "P95 latency, ticked at misses",
+    key: "p95_s",
+    format: duration,
+    least: 0.5,
+    misses: true,
+    enveloped: true,
+  },
 ];
 
 const box = document.getElementById("timeline");
@@ -57,15 +64,23 @@ function regimeSpans() {
   return view.history.regimes.map((regime) => {
     const arrivals = rate(regime.arrival_rate_per_s);
     const load = `${arrivals}, ${duration(regime.mean_audio_s)} clips`;
-    const labels = regime.mean_audio_s ? [regime.cause ? `${regime.cause}: ${load}` : load, load, arrivals] : [];
+    const labels = regime.mean_audio_s
+      ? [regime.cause ? `${regime.cause}: ${load}` : load, load, arrivals]
+      : [];
     return { time: regime.time, labels, kind: "regime" };
   });
 }
 
 function orderSpans() {
-  const { history: { switches }, status } = view;
+  const {
+    history: { switches },
+    status,
+  } = view;
   const span = (time, order) => ({ time, labels: [order], kind: `order-${order}`, indent: 8 });
-  return [span(status.started, switches[0]?.from ?? status.order), ...switches.map(({ time, to }) => span(time, to))];
+  return [
+    span(status.started, switches[0]?.from ?? status.order),
+    ...switches.map(({ time, to }) => span(time, to)),
+  ];
 }
 
 // Each span lasts until the next, and takes the first of its labels that fits.
@@ -74,10 +89,12 @@ function band(spans) {
     const left = view.x(time);
     const width = view.x(spans[index + 1]?.time ?? view.end) - left;
     const label = labels.find((text) => text.length * LETTER_PX + indent + 10 < width);
-    return width > 0 && [
-      svg("rect", { class: kind, x: left, width: Math.max(1, width - 2), height: BAND_PX, rx: 4 }),
-      label && svg("text", { class: "label", x: left + 7 + indent, y: 16 }, label),
-    ];
+    return (
+      width > 0 && [
+        svg("rect", { class: kind, x: left, width: Math.max(1, width - 2), height: BAND_PX, rx: 4 }),
+        label && svg("text", { class: "label", x: left + 7 + indent, y: 16 }, label),
+      ]
+    );
   });
 }
 
@@ -87,7 +104,11 @@ function switchMarks() {
     .map((each) =>
       svg(
         "g",
-        { class: "switch", "data-number": each.number, transform: `translate(${view.x(each.time)} ${BAND_PX / 2})` },
+        {
+          class: "switch",
+          "data-number": each.number,
+          transform: `translate(${view.x(each.time)} ${BAND_PX / 2})`,
+        },
         svg("circle", { r: 9.5 }),
         svg("text", { y: 3.5 }, String(each.number)),
       ),
@@ -112,14 +133,19 @@ function chart({ key, format, least, mark, misses, enveloped }) {
     svg("path", { class: "area", d: areas.join("") }),
     svg("path", { class: "line", d: lines.map(({ path }) => `M${path}`).join("") }),
     mark && svg("path", { class: "mark", d: `M0 ${y(mark)}H${width}` }),
-    svg("path", { class: "misses", d: ticks.map((second) => `M${x(second.time + 0.5)} ${CHART_PX}v-7`).join("") }),
+    svg("path", {
+      class: "misses",
+      d: ticks.map((second) => `M${x(second.time + 0.5)} ${CHART_PX}v-7`).join(""),
+    }),
   ];
 }
 
 // One second holds few requests, so its percentile jumps about. The highest nearby keeps every peak.
 function envelope(seconds, key) {
   return seconds.map(({ time }, index) => {
-    const near = seconds.slice(Math.max(0, index - 2), index + 3).filter((each) => Math.abs(each.time - time) < 2.5);
+    const near = seconds
+      .slice(Math.max(0, index - 2), index + 3)
+      .filter((each) => Math.abs(each.time - time) < 2.5);
     return { time, [key]: Math.max(...near.map((each) => each[key])) };
   });
 }
@@ -145,7 +171,8 @@ function axis(y) {
 }
 
 function readout() {
-  if (cursorTime == null) return "Point at the timeline, or focus it and use the arrow keys, to read one second.";
+  if (cursorTime == null)
+    return "Point at the timeline, or focus it and use the arrow keys, to read one second.";
   const second = view.seconds.find(({ time }) => time <= cursorTime && cursorTime < time + 1);
   if (!second) return `${clock(cursorTime)} · no traffic`;
   const regime = view.history.regimes.findLast(({ time }) => time <= cursorTime);
@@ -159,7 +186,9 @@ function readout() {
     `P95 ${duration(second.p95_s)}`,
     `${number(second.missed)} missed`,
     regime?.cause && `regime: ${regime.cause}`,
-  ].filter(Boolean).join(" · ");
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 function moveCursor(time) {
