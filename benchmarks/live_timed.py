@@ -2,11 +2,9 @@
 
 import argparse
 import asyncio
-import json
 import os
 import signal
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,12 +19,12 @@ from benchmarks.verdicts import REPORTED_SEEDS, Verdict, at_least, at_most, repo
 from controller.api.daemon import Daemon, running_daemon
 from controller.backends.embedded import embedded_timed
 from controller.backends.triton import TritonBackend
-from controller.experiments.live import DaemonTarget, TritonTarget, replay_live
+from controller.experiments.load.process import run_locust
+from controller.experiments.load.rows import summarise_rows
 from controller.experiments.scenario import Phase, load_scenario
 from controller.experiments.summary import Summary, median_summary, percentile
 from controller.experiments.tables import print_summaries, print_table
 from controller.experiments.trial import run_trial
-from controller.experiments.workload import Workload, draw_workload
 from controller.policy import load_policy
 from tests.support.daemon_process import daemon_process
 
@@ -36,24 +34,28 @@ PAPER_POLICY = """objectives:
 LAG_TICK_S = 0.002
 
 
+def play(host: str, scenario: str, seed: int) -> Summary:
+    with TemporaryDirectory() as folder:
+        rows = run_locust(host, scenario, Path(folder, "rows.csv"), seed=seed)
+    return summarise_rows(rows, load_scenario(scenario).settings.objectives)
+
+
+def play_steady(host: str, rate: float, span_s: int, seed: int = 0) -> Summary:
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "load.yaml")).write_text(
+            f"version: 1\nload:\n- {{for: {span_s}s, rate: {rate}}}\n"
+        )
+        return play(host, str(path), seed)
+
+
 def paper(options: argparse.Namespace) -> Iterator[Verdict]:
     scenario = load_scenario("paper")
     runs: dict[str, list[Summary]] = {"direct, live": [], "daemon, live": [], "direct": [], "adaptive": []}
     for seed in options.seeds:
-        workload = draw_workload(scenario, seed)
-        # Direct has nothing to learn, so it needs no warm-up.
-        scored = [arrival for arrival, counts in zip(*workload, strict=True) if counts]
-        alone = Workload(
-            [each._replace(at_s=each.at_s - scored[0].at_s) for each in scored], [True] * len(scored)
-        )
         with embedded_timed(scenario.engine, seed=seed) as triton:
-            direct = replay_live(
-                alone, scenario.settings.objectives, TritonTarget(triton.address, triton.model)
-            )
-            runs["direct, live"].append(asyncio.run(direct).summary)
+            runs["direct, live"].append(play(f"grpc://{triton.address}", "paper", seed))
             with daemon_process(policy=PAPER_POLICY, triton=triton) as daemon:
-                through = replay_live(workload, scenario.settings.objectives, DaemonTarget(daemon.url))
-                runs["daemon, live"].append(asyncio.run(through).summary)
+                runs["daemon, live"].append(play(daemon.url, "paper", seed))
         for setup in ("direct", "adaptive"):
             runs[setup].append(run_trial(scenario, setup, seed).summary)
         print(
@@ -80,18 +82,14 @@ def limit(options: argparse.Namespace) -> Iterator[Verdict]:
             embedded_timed(scenario.engine) as triton,
             daemon_process(policy="order: fcfs\ngoal: throughput", triton=triton) as daemon,
         ):
-            run = asyncio.run(
-                replay_live(draw_workload(load, options.seeds[0]), (), DaemonTarget(daemon.url))
-            )
+            summary = play_steady(daemon.url, 1.3 * capacity, 30, options.seeds[0])
             learned = daemon.status()["in_flight_limit"]
         best = run_trial(load, "direct", options.seeds[0]).summary.throughput_per_s
         target = f"{0.8 * knee:.0f} to {1.5 * knee:.0f}"
         yield Verdict(
             f"{engine}: the limit; the knee is {knee}", str(learned), target, 0.8 <= learned / knee <= 1.5
         )
-        yield at_least(
-            f"{engine}: share of the model's best", run.summary.throughput_per_s / best, 0.96, ".1%"
-        )
+        yield at_least(f"{engine}: share of the model's best", summary.throughput_per_s / best, 0.96, ".1%")
 
 
 def idle(options: argparse.Namespace) -> Iterator[Verdict]:
@@ -150,24 +148,6 @@ class Watch:
         return watched
 
 
-async def _send(daemon: Daemon, folder: Path, rate: int, span_s: int) -> dict:
-    (folder / "load.yaml").write_text(f"version: 1\nload:\n- {{for: {span_s}s, rate: {rate}}}\n")
-    command = [
-        "-m",
-        "controller",
-        "replay",
-        folder / "load.yaml",
-        "--url",
-        daemon.url,
-        "--json",
-        folder / "out.json",
-    ]
-    await (
-        await asyncio.create_subprocess_exec(sys.executable, *command, stdout=asyncio.subprocess.DEVNULL)
-    ).wait()
-    return json.loads((folder / "out.json").read_text())
-
-
 async def _control_cost(triton, folder: Path) -> list[Verdict]:
     backend, rows = TritonBackend(triton.address, triton.model), []
     async with running_daemon(load_policy(None), [backend], "127.0.0.1", 0, folder) as daemon:
@@ -177,13 +157,13 @@ async def _control_cost(triton, folder: Path) -> list[Verdict]:
         planner = psutil.Process(daemon.steering.planner.pid)
         for name, rate, span_s in (("steady, 10/s", 10, 25), ("overload, 30/s", 30, 15)):
             before = time.monotonic(), watch.control_s, cpu_s(planner)
-            await _send(daemon, folder, rate, span_s)
+            await asyncio.to_thread(play_steady, daemon.url, rate, span_s)
             after = time.monotonic(), watch.control_s, cpu_s(planner)
             wall_s, *used_s = (b - a for a, b in zip(before, after, strict=True))
             rows.append((name, *(f"{each_s / wall_s:.1%}" for each_s in used_s)))
         ticking.cancel()
         asyncio.get_running_loop().call_later(5, os.kill, planner.pid, signal.SIGKILL)
-        lost = (await _send(daemon, folder, 30, 8))["refused"]
+        lost = (await asyncio.to_thread(play_steady, daemon.url, 30, 8)).refused
     print_table("The controller's share of a core", ("load", "on the event loop", "planner"), rows)
     median_s, longest_s = statistics.median(watch.plans_s), max(watch.plans_s)
     print(f"{len(watch.plans_s)} plans: median {median_s:.2f} s, longest {longest_s:.2f} s")

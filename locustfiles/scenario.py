@@ -31,11 +31,15 @@ class Share(User):
 class WholeScenario(LoadTestShape):
     """One user on each worker, until the conductor has finished."""
 
+    use_common_options = True  # for --run-time
     conductor: Conductor | None = None  # of the latest run
     running = False
 
     def tick(self) -> tuple[int, float] | None:
         assert self.runner is not None
+        options: Any = self.runner.environment.parsed_options
+        if options.run_time and self.get_run_time() >= options.run_time:  # type: ignore[no-untyped-call]
+            return None
         if not (self.running and self.conductor):
             self.conductor, self.running = Conductor(self.runner.environment), True
         if self.conductor.finished:

@@ -103,8 +103,11 @@ class Conductor:
                 continue
             if news == "mistake":
                 raise ScenarioError(content)
-            if news == wanted:
-                heard.append(node)
+            if news != wanted:
+                raise ScenarioError(
+                    "A worker connected in mid-run and Locust moved a share, so the run is void."
+                )
+            heard.append(node)
         return heard
 
     def _call_the_roll(self) -> None:

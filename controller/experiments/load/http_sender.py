@@ -1,4 +1,4 @@
-"""Uploads to the OpenAI transcription route.
+"""Uploads to the OpenAI audio routes.
 
 Locust's own clients copy each body and cap their connections, which would be a queue of its own. With
 gevent's sockets the standard library's does neither.
@@ -14,11 +14,13 @@ from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import urlsplit
 
+from controller.core.traits import Task
 from controller.experiments.load.clips import Clips
 from controller.experiments.load.schedule import Planned
 from controller.experiments.load.sender import Reply
 from controller.experiments.workload import ScenarioError
 
+_ROUTES = {Task.TRANSCRIBE: "/v1/audio/transcriptions", Task.TRANSLATE: "/v1/audio/translations"}
 _BOUNDARY = "shortcue-5d0c1f7e9b2a4863"
 _CONNECT_TIMEOUT_S = 10.0
 _MOST_IDLE_S = 2.0  # well below any server's keep-alive, so a reused connection is not one being closed
@@ -30,7 +32,7 @@ _STAGE = re.compile(r"([\w-]+);(?:[^,]*;)?\s*dur=(\d+(?:\.\d+)?)")
 class HttpSender:
     def __init__(self, url: str, clips: Clips, *, model: str, api_key: str, stream: bool) -> None:
         self._url = urlsplit(url)
-        self._path = self._url.path.rstrip("/").removesuffix("/v1") + "/v1/audio/transcriptions"
+        self._prefix = self._url.path.rstrip("/").removesuffix("/v1")
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
         self._clips = clips
         self._fields = {"model": model or "whisper-1"} | ({"stream": "true"} if stream else {})
@@ -52,7 +54,7 @@ class HttpSender:
         try:
             connection = self._take_connection()
             with suppress(ConnectionError, ssl.SSLEOFError):  # a server may refuse before it has read it all
-                connection.request("POST", self._path, body, headers)
+                connection.request("POST", self._prefix + _ROUTES[Task(planned.task)], body, headers)
             response = connection.getresponse()
             _read(response, reply)
             reusable = reply.outcome == "completed" and not response.will_close

@@ -6,6 +6,7 @@ slow server cannot slow the load down and hide its own queue, and a slow generat
 
 import gc
 import time
+import traceback
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import gevent
+from gevent.event import Event
 from gevent.pool import Group
 from gevent.queue import Queue
 from locust.env import Environment
@@ -51,7 +53,9 @@ class Player:
                     self._play_round(clips, sender)
         except ScenarioError as error:
             self._tell("mistake", str(error))
-            gevent.wait([gevent.event.Event()])
+        except Exception:
+            self._tell("mistake", traceback.format_exc())
+        Event().wait()  # or Locust would start this task again
 
     def _read_speech(self) -> Clips | ScenarioError:
         try:
@@ -107,6 +111,7 @@ class Player:
                 scored=planned.scored,
                 audio_s=planned.audio_s,
                 language=planned.language,
+                task=planned.task,
                 codec=planned.codec if reply.windows is None else "samples",
                 bytes=reply.sent_bytes,
                 windows=reply.windows,

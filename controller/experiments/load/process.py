@@ -9,6 +9,7 @@ from controller.experiments.workload import ScenarioError
 from controller.shipped import shipped
 
 _LAST_LINES = 12
+_OUR_ERROR = "/ERROR/shortcue: "
 
 
 def locust_command(host: str, scenario: str | Path, rows: Path, **flags: object) -> list[str]:
@@ -28,7 +29,11 @@ def run_locust(host: str, scenario: str | Path, rows: Path, **flags: object) -> 
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
     if ended.returncode:
-        lines = ended.stderr.splitlines()
-        causes = [line.partition("/ERROR/shortcue: ")[2] for line in lines if "/ERROR/shortcue: " in line]
-        raise ScenarioError("\n".join(causes or ["Locust failed:", *lines[-_LAST_LINES:]]))
+        raise ScenarioError(why_failed(ended.stderr))
     return read_rows(rows)
+
+
+def why_failed(log: str) -> str:
+    lines = log.splitlines()
+    causes = [line.partition(_OUR_ERROR)[2] for line in lines if _OUR_ERROR in line]
+    return "\n".join(causes or ["Locust failed:", *lines[-_LAST_LINES:]])

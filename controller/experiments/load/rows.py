@@ -10,7 +10,7 @@ from typing import Any, Literal
 from controller.core.jobs import Request
 from controller.core.objectives import Objective
 from controller.core.outcome import Outcome
-from controller.core.traits import Traits
+from controller.core.traits import Task, Traits
 from controller.experiments.summary import Summary, summarise
 
 VERSION = 1
@@ -21,6 +21,7 @@ STAGES = (  # as the daemon names them in Server-Timing
     "queueing",
     "inference",
     "postprocessing",
+    "sending",
     "total",
 )
 
@@ -40,6 +41,7 @@ class Row:
     scored: bool
     audio_s: float
     language: str
+    task: str = Task.TRANSCRIBE.value
     codec: str
     bytes: int
     windows: int | None = None
@@ -53,6 +55,16 @@ class Row:
     retries: int = 0
     worker: int = 0
     stages_ms: dict[str, float] = field(default_factory=dict)
+
+    def request(self) -> Request:
+        """As an objective sees it."""
+        return Request(
+            self.offset_s,
+            self.audio_s,
+            Traits(Task(self.task), self.language),
+            outcome=Outcome.COMPLETED if self.outcome == "completed" else Outcome.FAILED,
+            ended_s=self.offset_s + self.latency_s,
+        )
 
 
 _KINDS = {each.name: each.type for each in fields(Row) if each.name != "stages_ms"}
@@ -86,18 +98,8 @@ def read_rows(path: Path) -> list[Row]:
 def summarise_rows(rows: Sequence[Row], objectives: Sequence[Objective]) -> Summary:
     """Judge the scored rows, of which there must be one, as the simulator judges its requests."""
     scored = [row for row in rows if row.scored]
-    requests = [
-        Request(
-            row.offset_s,
-            row.audio_s,
-            Traits(language=row.language),
-            outcome=Outcome.COMPLETED if row.outcome == "completed" else Outcome.FAILED,
-            ended_s=row.offset_s + row.latency_s,
-        )
-        for row in scored
-    ]
     first_texts_s = [row.first_text_s for row in scored if row.first_text_s is not None]
-    return summarise(requests, objectives, first_texts_s)
+    return summarise([row.request() for row in scored], objectives, first_texts_s)
 
 
 def _cell(value: object) -> object:

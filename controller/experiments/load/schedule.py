@@ -17,6 +17,7 @@ class Planned(NamedTuple):
     offset_s: float
     audio_s: float
     language: str
+    task: str
     codec: str
     scored: bool
 
@@ -28,9 +29,8 @@ def draw_schedule(scenario: Scenario, seed: int, codecs: Sequence[str]) -> list[
     for number, (arrival, scored) in enumerate(zip(*draw_workload(scenario, seed), strict=True)):
         codec = rng.choice(codecs)
         audio_s = arrival.audio_s if codec == "wav" else _on_grid(arrival.audio_s)
-        schedule.append(
-            Planned(number, arrival.at_s, audio_s, arrival.traits.language or "en", codec, scored)
-        )
+        language, task = arrival.traits.language or "en", arrival.traits.task.value
+        schedule.append(Planned(number, arrival.at_s, audio_s, language, task, codec, scored))
     return schedule
 
 

@@ -20,6 +20,7 @@ from tritonclient.grpc import service_pb2_grpc
 from controller.backends.backend import WindowQuery
 from controller.backends.triton_tensors import Layout
 from controller.core.jobs import WINDOW_AUDIO_S
+from controller.core.traits import Task
 from controller.experiments.load.clips import Clips
 from controller.experiments.load.schedule import Planned
 from controller.experiments.load.sender import Reply
@@ -60,7 +61,7 @@ class TritonSender:
         self._channel.close()
 
     def _send_window(self, planned: Planned, place: int, windows: int, reply: Reply) -> None:
-        query = WindowQuery(self._clips.window(planned, place, windows), language=planned.language)
+        query = WindowQuery(self._clips.window(planned, place, windows), Task(planned.task), planned.language)
         request = self._layout.window_request(query, self._max_tokens)
         if self._priority_bounds_s:
             level = 1 + bisect.bisect_left(self._priority_bounds_s, planned.audio_s)
