@@ -5,7 +5,7 @@ import errno
 import re
 from collections.abc import AsyncIterator
 
-from aiohttp import BodyPartReader, web
+from aiohttp import BodyPartReader, MultipartReader, web
 from aiohttp.http import HttpProcessingError
 from multidict import MultiDict
 
@@ -22,6 +22,7 @@ MAX_FIELD_BYTES = 2**16
 _MAX_ALL_FIELDS_BYTES = 2**18  # they are parsed on the event loop
 _FREE_FIELDS_BYTES = 2**13  # more than this counts toward uploads.max_memory
 _MAX_FORM_BYTES = 2**20  # all that may surround the file
+_MAX_LINES_BETWEEN_PARTS = 2 * MAX_FIELDS
 _CHUNK_BYTES = 2**20
 # aiohttp's own parser is slow, and loses the field's name if the file's name has a stray quote in it.
 _NAME = re.compile(r""";\s*name\s*=\s*["']?([^"';]*)""", re.IGNORECASE)
@@ -53,6 +54,18 @@ def _check_head(request: web.Request, max_bytes: int, lease: Lease) -> None:
         lease.expect(least_file_bytes)
 
 
+class _FormReader(MultipartReader):
+    """aiohttp skips any number of lines before the first part, without a pause for other requests."""
+
+    _lines = 0
+
+    async def _readline(self) -> bytes:
+        self._lines += 1
+        if self._lines > _MAX_LINES_BETWEEN_PARTS:
+            raise ValueError("no boundary")
+        return await super()._readline()
+
+
 class _Upload:
     def __init__(
         self,
@@ -74,7 +87,7 @@ class _Upload:
     async def read(self) -> MultiDict[str]:
         fields: MultiDict[str] = MultiDict()
         has_file = False
-        async for part in await self._request.multipart():
+        async for part in _FormReader(self._request.headers, self._request.content):
             if not isinstance(part, BodyPartReader):
                 raise _malformed("The form has another multipart body inside it.")
             named = _NAME.search(part.headers.get("Content-Disposition", ""))

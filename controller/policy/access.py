@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, model_validator
 
 from controller.policy.keys import Key
 from controller.policy.problems import PolicyError, Problem
@@ -29,6 +29,8 @@ def _header(name: str) -> str:
 
 
 def _one_or_more(keys: object) -> object:
+    if not keys:  # as an unfilled template leaves it, which must not open the doors
+        raise ValueError("is empty; give a key, or leave this line out")
     return [keys] if isinstance(keys, dict) else keys
 
 
@@ -51,6 +53,11 @@ class TenantPolicy(Section):
     audio_per_minute: PositiveDuration | None = Field(
         None, description="The audio that it may send in a minute, on average."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_keys_are_not_unset(cls, data: object) -> object:
+        return data | {"keys": ()} if isinstance(data, dict) and data.get("keys", ()) is None else data
 
 
 class AccessPolicy(Section):

@@ -27,6 +27,7 @@ class Intake:
         self.clips = Allowance()  # decoded; apart from long recordings, so as never to wait behind them
         self.long_recordings = Allowance()
         self.messages = Allowance()  # gRPC requests, which are held whole
+        self.live_connections = Allowance()
         self.policy = policy
         self._dispatcher = dispatcher
         self._quotas = Quotas(policy.current.access, lambda: dispatcher.scheduler.backlog_s)
@@ -87,6 +88,7 @@ class Intake:
         self.clips.reconfigure(bounds.max_decoded // 2, weights)
         self.long_recordings.reconfigure(bounds.max_decoded // 2, weights)
         self.messages.reconfigure(policy.grpc.max_memory, weights)
+        self.live_connections.reconfigure(policy.realtime.max_connections, weights)
 
 
 class Lease(Space):

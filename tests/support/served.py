@@ -60,7 +60,7 @@ async def served(backend, /, *, settings=None, **sections):
     runner = Runner(create_app(services), services.policy, shutdown_timeout=1)
     try:
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
         port = runner.addresses[0][1]
         url = f"http://127.0.0.1:{port}"
         async with (

@@ -1,0 +1,102 @@
+"""Keys, quotas, reloads and a changing fleet at the gRPC door."""
+
+from types import SimpleNamespace
+
+import grpc
+import pytest
+from tritonclient.grpc import service_pb2
+
+from controller.api.kserve.headers import headers_for_triton
+from controller.api.kserve.passthrough import HEALTH_CHECK
+from controller.api.kserve.status import ended_by
+from controller.backends.triton_relay import Status
+from controller.core.outcome import Outcome
+from controller.policy import Policy
+from controller.service.failure import RequestError
+from tests.support.fake_backend import until
+from tests.support.kserve import door_to, request
+from tests.support.sounds import say
+
+ACCESS = {
+    "tenants": [
+        {"name": "app", "keys": "app-key", "max_requests": 1},
+        {"name": "ops", "keys": "ops-key", "may": "administer"},
+    ]
+}
+APP, OPS = [("authorization", "Bearer app-key")], [("authorization", "Bearer ops-key")]
+CLIP = request("infer_bls", say(1), id="clip")
+
+
+async def code_of(call):
+    return (await call.code()).name
+
+
+@pytest.mark.triton
+async def test_every_call_but_the_probe_needs_a_key_with_the_right(server):
+    async with door_to(server, "infer_bls", access=ACCESS, allow_admin=True) as door:
+        entries, stub = [], door.stub
+        door.services.ledger.listeners.append(entries.append)
+        for method, sent, allowed in [
+            (stub.ModelInfer, CLIP, APP),
+            (stub.ModelInfer, request("other", say(1)), APP),
+            (stub.ServerMetadata, service_pb2.ServerMetadataRequest(), APP),
+            (stub.RepositoryIndex, service_pb2.RepositoryIndexRequest(), OPS),
+        ]:
+            codes = [await code_of(method(sent, metadata=key)) for key in ([], APP, OPS)]
+            assert codes == ["UNAUTHENTICATED"] + [
+                "OK" if key is allowed else "PERMISSION_DENIED" for key in (APP, OPS)
+            ]
+        assert await code_of(stub.ModelStreamInfer()) == "UNAUTHENTICATED"
+        async with grpc.aio.insecure_channel(door.address, [("grpc.enable_http_proxy", 0)]) as channel:
+            assert await channel.unary_unary(HEALTH_CHECK)(b"") == b"\x08\x01"
+    assert [request.traits.tenant for request in door.ended] == ["app"]
+    assert [entry.code for entry in entries[:3]] == ["invalid_api_key", None, "permission_denied"]
+
+
+@pytest.mark.triton
+async def test_a_quota_and_a_deadline_reach_the_queue(server, engine):
+    async with door_to(server, "infer_bls", access=ACCESS) as door:
+        engine.hold()
+        running = door.stub.ModelInfer(CLIP, metadata=APP, timeout=50)
+        await until(engine.begun)
+        assert await code_of(door.stub.ModelInfer(CLIP, metadata=APP)) == "RESOURCE_EXHAUSTED"
+        engine.release()
+        await running
+    assert 40 < door.ended[-1].client_deadline_s - door.ended[-1].arrived_s < 51
+    assert not any(door.services.intake.usage().values())
+
+
+@pytest.mark.triton
+async def test_a_reload_withdraws_an_open_streams_key_and_changes_what_is_passed_on(server):
+    async with door_to(server, "infer_bls", access=ACCESS) as door:
+        stream, index = door.stub.ModelStreamInfer(metadata=APP), service_pb2.RepositoryIndexRequest()
+        await stream.write(CLIP)
+        assert (await stream.read()).infer_response.outputs
+        assert await code_of(door.stub.RepositoryIndex(index, metadata=OPS)) == "PERMISSION_DENIED"
+        reloaded = Policy(version=1, access={"tenants": ACCESS["tenants"][1:]}, grpc={"allow_admin": True})
+        door.services.policy.replace(reloaded)
+        await stream.write(CLIP)
+        assert await code_of(stream) == "UNAUTHENTICATED"
+        assert await code_of(door.stub.RepositoryIndex(index, metadata=OPS)) == "OK"
+
+
+@pytest.mark.triton
+async def test_with_no_replica_left_it_is_unready_and_unavailable(server):
+    async with door_to(server, "infer_bls") as door:
+        door.dispatcher.retire(server.address)
+        await until(lambda: not door.dispatcher.health)
+        assert not (await door.stub.ServerReady(service_pb2.ServerReadyRequest())).ready
+        assert await code_of(door.stub.ModelInfer(CLIP)) == "UNAVAILABLE"
+        assert await code_of(door.stub.ServerMetadata(service_pb2.ServerMetadataRequest())) == "UNAVAILABLE"
+
+
+def test_a_clients_key_is_not_sent_on():
+    sent = (*APP, ("x-api-key", "k"), ("api-key", "k"), ("traceparent", "00-1"))
+    assert headers_for_triton(SimpleNamespace(invocation_metadata=lambda: sent)) == (("traceparent", "00-1"),)
+
+
+def test_tritons_failure_is_given_without_paths_and_only_if_it_ended_the_call():
+    lost = Status(grpc.StatusCode.UNAVAILABLE, "lost")
+    failed = Status(grpc.StatusCode.INTERNAL, "no /opt/models/w.bin\n\nAt:\n  /opt/model.py(3)")
+    assert ended_by(RequestError(Outcome.FAILED, "ours"), [lost, failed]).status.details == "no <path>"
+    assert ended_by(RequestError(Outcome.EXPIRED, "ours"), [failed]).status.details.endswith("ours")

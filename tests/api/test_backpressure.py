@@ -1,0 +1,127 @@
+import asyncio
+import math
+import socket
+import time
+from contextlib import AsyncExitStack
+
+import numpy as np
+import openai
+import pytest
+
+from controller.api.deadline import patience_of
+from controller.backends.backend import WindowReply
+from controller.service.invalid import InvalidRequestError
+from tests.support.fake_backend import FakeBackend, until
+from tests.support.raw_http import answer_to, connected, head, upload
+from tests.support.served import served
+from tests.support.sounds import say, script, wav
+from tests.support.tone_model import tone_model
+
+MIB = 2**20
+CLIP = wav(say(4))
+LONG = wav(say(140), container="FLAC")
+TWO_TENANTS = {"tenant_header": "X-Tenant", "tenants": [{"name": "other"}]}
+
+
+async def test_a_full_queue_is_refused_unread_and_the_sdk_sees_the_429():
+    async with served(FakeBackend(), settings={"max_requests": 1}) as app:
+        app.backend.gate.clear()
+        async with connected(app.port, upload(CLIP)):
+            await until(lambda: app.backend.in_flight)
+            assert await answer_to(app.port, head(MIB)) == (429, "queue_full")
+            with (
+                openai.OpenAI(base_url=app.sdk.base_url, api_key="unused", max_retries=0) as sdk,
+                pytest.raises(openai.RateLimitError),
+            ):
+                await asyncio.to_thread(sdk.audio.transcriptions.create, file=bytes(32 * MIB), model="m")
+
+
+@pytest.mark.parametrize(
+    ("uploads", "begun", "count", "code"),
+    [
+        ({"max_open": 8}, head(MIB), 6, "too_many_uploads"),
+        ({"max_spool": "17MiB", "max_memory": 1}, upload(bytes(4 * MIB))[: 3 * MIB], 4, "spool_full"),
+    ],
+    ids=["uploads", "spool"],
+)
+async def test_a_flood_of_uploads_leaves_room_for_another_tenant(uploads, begun, count, code):
+    large = wav(say(58), subtype="FLOAT")
+    async with served(FakeBackend(), uploads=uploads, access=TWO_TENANTS) as app, AsyncExitStack() as flood:
+        for _ in range(count):
+            await flood.enter_async_context(connected(app.port, begun))
+        intake = app.services.intake
+        await until(
+            lambda: not intake.uploads.fits("default", 1) or not intake.spool.fits("default", len(large))
+        )
+        assert await answer_to(app.port, upload(large)) == (429, code)
+        assert await answer_to(app.port, upload(large, {"X-Tenant": "other"})) == (200, None)
+
+
+async def test_long_recordings_wait_for_memory_undecoded_and_clips_pass_them():
+    settings = {"in_flight": 64}
+    async with served(FakeBackend(tone_model()), settings=settings, uploads={"max_decoded": "48MiB"}) as app:
+        intake = app.services.intake
+        app.backend.gate.clear()
+        long = [asyncio.create_task(app.transcribe(LONG, language="en")) for _ in range(5)]
+        await until(lambda: app.dispatcher.scheduler.open_requests == 5 and not intake.clips.used)
+        await until(lambda: app.backend.in_flight == 2 * 3)
+        clip = asyncio.create_task(app.transcribe(wav(say(4), container="FLAC"), language="en"))
+        await until(lambda: app.backend.in_flight == 2 * 3 + 1)
+        assert intake.usage()["decoded_bytes"] == 24 * MIB + 4 * len(say(4))
+        app.backend.gate.set()
+        assert [each.text for each in await asyncio.gather(clip, *long)] == [script(4)] + [script(140)] * 5
+        await until(lambda: not any(intake.usage().values()))
+
+
+async def test_the_wait_to_be_decoded_ends_at_max_wait():
+    async with served(FakeBackend(), max_wait="50ms") as app:
+        app.services.intake.clips.add("default", app.services.intake.clips.total)
+        assert await answer_to(app.port, upload(CLIP)) == (503, "queue_timeout")
+
+
+async def test_a_stream_that_is_not_read_loses_its_place():
+    words = np.random.default_rng(0).integers(97, 123, 4 * MIB, np.uint8).tobytes().decode()
+    backend = FakeBackend(lambda _: WindowReply(words, tokens=10, language="en"))
+    async with served(backend, api={"idle_timeout": "0.5s"}) as app:
+        entries = []
+        app.services.ledger.listeners.append(entries.append)
+        with socket.create_connection(("127.0.0.1", app.port)) as client:
+            await asyncio.to_thread(client.sendall, upload(CLIP, stream="true"))
+            await until(lambda: entries, 30)
+        assert (entries[0].status, app.dispatcher.scheduler.open_requests) == (499, 0)
+
+
+@pytest.mark.parametrize(
+    ("headers", "stream", "deadline_s"),
+    [
+        ({}, False, math.inf),
+        ({"x-shortcue-timeout": "30", "x-stainless-read-timeout": "5"}, False, 130),
+        ({"x-shortcue-timeout": "500ms"}, True, 100.5),
+        ({"x-stainless-read-timeout": "5.0"}, False, 115),
+        ({"x-stainless-read-timeout": "5.0"}, True, math.inf),
+        ({"x-stainless-timeout": "60"}, False, 161),
+        ({"x-stainless-read-timeout": "NOT_GIVEN", "x-stainless-timeout": "0"}, False, math.inf),
+    ],
+)
+def test_the_deadline_of_a_request_that_began_at_100_and_was_uploaded_at_110(headers, stream, deadline_s):
+    assert patience_of(headers).deadline_s(100, 110, stream=stream) == deadline_s
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-1", "nan", "inf"])
+def test_a_timeout_that_is_no_time_is_refused(text):
+    with pytest.raises(InvalidRequestError, match="X-Shortcue-Timeout"):
+        patience_of({"x-shortcue-timeout": text})
+
+
+async def test_the_sdks_timeout_is_the_deadline_and_a_stream_is_kept_alive_within_it():
+    async with served(FakeBackend()) as app:
+        entries, before_s = [], time.monotonic()
+        app.services.ledger.listeners.append(entries.append)
+        await app.transcribe(CLIP, timeout=40)
+        await until(lambda: entries)
+        assert before_s + 40 < entries[0].request.client_deadline_s < time.monotonic() + 40
+
+        app.backend.gate.clear()
+        hint = {"x-stainless-read-timeout": "0.2"}
+        async with asyncio.timeout(10), await app.transcribe(CLIP, stream=True, extra_headers=hint) as stream:
+            assert [(await anext(stream)).delta for _ in range(3)] == [""] * 3

@@ -1,0 +1,40 @@
+import asyncio
+
+from controller.service.allowance import Allowance, Claim
+
+
+def allowance(total, **weights):
+    shared = Allowance()
+    shared.reconfigure(total, weights)
+    return shared
+
+
+def take_all(shared, tenant):
+    claim = Claim(shared, tenant)
+    while claim.try_to_hold(claim.amount + 1):
+        pass
+    return claim
+
+
+def test_a_sole_tenant_may_have_it_all():
+    assert take_all(allowance(80, app=1), "app").amount == 80
+
+
+def test_floods_leave_each_tenant_half_its_weighted_share():
+    shared = allowance(80, flood=1, small=1, large=2)
+    assert [take_all(shared, tenant).amount for tenant in ("flood", "large", "small")] == [50, 20, 10]
+
+
+async def test_the_smallest_waiter_goes_first_and_one_that_leaves_holds_nothing():
+    shared = allowance(10, app=1)
+    holder = take_all(shared, "app")
+    claims = {amount: Claim(shared, "app") for amount in (8, 2, 5)}
+    waits = {amount: asyncio.create_task(shared.wait(claim, amount, 0)) for amount, claim in claims.items()}
+    await asyncio.sleep(0)
+    waits[2].cancel()
+    await asyncio.wait([waits[2]])
+    holder.hold(0)
+    assert [claim.amount for claim in claims.values()] == [0, 0, 5]
+    claims[5].hold(0)
+    await asyncio.gather(waits[5], waits[8])
+    assert shared.used == 8
