@@ -71,12 +71,10 @@ class Discovery:
             ips = sorted(set(await self._resolve(server.host)))
             if not ips:
                 raise OSError("it has no address")
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             if server not in self._failing:
                 self._failing.add(server)
-                log.warning(
-                    "cannot look up %s, and will keep trying: %s", server.host, error.strerror or error
-                )
+                log.warning("cannot look up %s, and will keep trying: %s", server.host, error)
         else:
             self._failing.discard(server)
             # A dual-stack pod has an address of each family, and Triton listens on IPv4 by default.

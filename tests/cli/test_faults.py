@@ -48,6 +48,8 @@ async def test_one_daemon_takes_over_from_another_on_a_triton_that_has_other_cli
                 (new.folder / "policy.yaml").write_text("version: 1\norder: fcfs\nin_flight: 1\n")
                 new.process.send_signal(signal.SIGHUP)
                 await until(lambda: "changed: order, in_flight" in new.log, 60)
+                new.process.send_signal(signal.SIGHUP)
+                await until(lambda: "nothing has changed" in new.log, 60)
                 await more_from(first, second, bypassing)
             status = await asyncio.to_thread(new.status)
             assert (status["order"], status["adaptive"], status["in_flight_limit"]) == ("fcfs", False, 1)
