@@ -81,7 +81,7 @@ class Sweep:
             try:
                 for audio_s in self._plan.columns:
                     on_start(concurrency, audio_s)
-                    level.append(await self._measure(concurrency, audio_s))
+                    level.append(await self.measure(concurrency, audio_s))
             except BackendError as error:
                 if not self.levels:
                     raise
@@ -97,7 +97,7 @@ class Sweep:
         pairs = zip(*self.levels[-2:], strict=True)
         return geometric_mean(new.windows_per_s / old.windows_per_s for old, new in pairs) < _FLAT_GAIN
 
-    async def _measure(self, concurrency: int, audio_s: float | None) -> Point:
+    async def measure(self, concurrency: int, audio_s: float | None) -> Point:
         lengths_s = self._shuffled(self._plan.lengths_s if audio_s is None else [audio_s])
         least = max(_LEAST_WINDOWS, _LEAST_ROUNDS * concurrency)
         until_s = perf_counter() + self._plan.point_s

@@ -6,7 +6,6 @@ import re
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any
 
 from controller.core.settings import OrderName
 from controller.experiments.bench.children import Child, running
+from controller.experiments.bench.fetching import fetch
 from controller.experiments.trial import ADAPTIVE, DIRECT, SETUPS
 from controller.policy import Policy
 from controller.policy.document import read_document
@@ -22,11 +22,9 @@ from controller.policy.finding import find_file
 from controller.policy.loading import ready_policies
 
 _START_TIMEOUT_S = 120.0
-_ANSWER_TIMEOUT_S = 5.0
 _POLL_S = 0.05
 # A benchmark's load has no keys, and must not end up in a production trace.
 _LEFT_OUT = {"access", "trace"}
-_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +64,7 @@ class DaemonProcess:
 
     def status(self) -> dict[str, Any]:
         """Raise OSError if it does not answer."""
-        with _NO_PROXY.open(f"{self.url}/status", timeout=_ANSWER_TIMEOUT_S) as response:
-            return dict(json.load(response))
+        return dict(json.loads(fetch(f"{self.url}/status")))
 
 
 @contextmanager

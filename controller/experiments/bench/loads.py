@@ -1,0 +1,69 @@
+"""The loads that a benchmark sends: the user's scenario, or one written here to suit the engine."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from controller.experiments.bench.rate_search import rounded
+from controller.experiments.load.process import locust_command
+from controller.experiments.scenario import Scenario, changed_scenario
+from controller.experiments.workload import Workload, draw_workload
+
+# Seconds, share of the engine's capacity, and whether it is scored.
+_BURST = ((10, 0.9, False), (5, 0.55, True), (15, 1.4, True), (15, 0.55, True))
+_ENOUGH_PER_S = 2.0  # a slower engine gets longer phases, to have enough requests to count
+_MOST_STRETCH = 4.0
+_STEP_WARM_UP_SHARE = 1 / 3
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """As Locust's command line gives it."""
+
+    scenario: str
+    seed: int = 0
+    policy: str | None = None
+    rate: float | None = None
+    durations: Path | None = None
+    arrivals: Path | None = None
+    audio: Path | None = None
+
+    def read(self) -> Scenario:
+        return changed_scenario(self.scenario, self.policy, self.rate, self.durations, self.arrivals)
+
+    def draw(self) -> Workload:
+        """The very requests that Locust will send."""
+        return draw_workload(self.read(), self.seed)
+
+    def command(self, host: str, model: str | None, rows: Path) -> list[str]:
+        flags = {name: getattr(self, name) for name in ("seed", "rate", "durations", "arrivals", "audio")}
+        return locust_command(host, self.scenario, rows, model=model, stream=True, **flags)
+
+
+def write_burst(path: Path, capacity_per_s: float) -> None:
+    """A calm load with one spell of overload, which is where set-ups differ."""
+    stretch = min(max(1.0, _ENOUGH_PER_S / capacity_per_s), _MOST_STRETCH)
+    phases = [_phase(stretch * span_s, share * capacity_per_s, scored) for span_s, share, scored in _BURST]
+    _write_scenario(path, phases)
+
+
+def steady_load(like: Load, rate_per_s: float, span_s: float, folder: Path) -> Load:
+    """Poisson arrivals at one rate, with the lengths and languages of the scored requests of `like`."""
+    arrivals = [arrival for arrival, scored in zip(*like.draw(), strict=True) if scored]
+    languages = dict(Counter(arrival.traits.language or "en" for arrival in arrivals))
+    phases = [_phase(span_s * _STEP_WARM_UP_SHARE, rate_per_s, False), _phase(span_s, rate_per_s, True)]
+    scenario, durations = folder / "step.yaml", folder / "durations.csv"
+    _write_scenario(scenario, [phase | {"languages": dict(languages)} for phase in phases])
+    durations.write_text("\n".join(["duration_s", *(str(each.audio_s) for each in arrivals)]), "utf-8")
+    return replace(like, scenario=str(scenario), rate=None, durations=durations, arrivals=None)
+
+
+def _phase(span_s: float, rate_per_s: float, scored: bool) -> dict[str, Any]:
+    return {"for": f"{span_s:.1f}s", "rate": rounded(rate_per_s), "scored": scored}
+
+
+def _write_scenario(path: Path, phases: list[dict[str, Any]]) -> None:
+    path.write_text(yaml.safe_dump({"version": 1, "load": phases}), "utf-8")
