@@ -40,7 +40,7 @@ class StreamError(Exception):
 
 
 class LiveStream(User):
-    wait_time = constant(1)  # type: ignore[no-untyped-call]  # before a broken stream connects again
+    wait_time = constant(1)  # before a broken stream connects again
 
     @task
     def speak(self) -> None:
@@ -151,7 +151,6 @@ def _speech(path: str) -> Pcm:
     return from_floats(soxr.resample(loop, SPEECH_RATE_HZ, RATE_HZ))
 
 
-@events.init_command_line_parser.add_listener
 def add_options(parser: Any) -> None:
     parser.add_argument(
         "--hangover", type=float, default=0.5, metavar="S", help="The pause that ends a turn."
@@ -160,7 +159,6 @@ def add_options(parser: Any) -> None:
     add_common_options(parser)
 
 
-@events.init.add_listener
 def prepare(environment: Environment, **_: Any) -> None:
     runner, options = environment.runner, environment.parsed_options
     assert runner and options
@@ -184,3 +182,7 @@ def prepare(environment: Environment, **_: Any) -> None:
 
     runner.register_message(_ROW, write)
     environment.events.quit.add_listener(lambda **_: writer.close())
+
+
+events.init_command_line_parser.add_listener(add_options)
+events.init.add_listener(prepare)

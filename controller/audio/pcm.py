@@ -25,7 +25,8 @@ def _mu_law_table() -> Pcm:
     """ITU-T G.711: a sign, three bits of exponent and four of mantissa, all inverted."""
     code = np.arange(256) ^ 0xFF
     size = ((((code & 15) << 3) + 132) << ((code >> 4) & 7)) - 132
-    return np.where(code & 128, -size, size).astype(np.int16)
+    table: Pcm = np.where(code & 128, -size, size).astype(np.int16)
+    return table
 
 
 def _a_law_table() -> Pcm:
