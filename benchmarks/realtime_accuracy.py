@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import soxr
 
-from benchmarks.speech_data import Clip, arguments, daemon_on, error_rate, long_english
+from benchmarks.speech_data import Clip, Counted, arguments, error_rate, long_english
 from benchmarks.verdicts import Verdict, at_least, at_most, report
 from controller.audio.pcm import from_floats
 from controller.backends.embedded import embedded_whisper
 from controller.backends.embedded.server import EmbeddedTriton
+from controller.backends.triton import TritonBackend
 from controller.experiments.tables import print_table
 from tests.support.realtime import RATE_HZ, Caller, calling, kind
-from tests.support.served import Served
+from tests.support.served import Served, served
 
 HANGOVERS_MS = (200, 300, 500, 800, 1200)
 CHUNK_BYTES = 4800  # 100 ms
@@ -56,7 +57,9 @@ async def stream(app: Served, clip: Clip, hangover_ms: int, speed: float) -> Hea
 async def measure(triton: EmbeddedTriton, clips: list[Clip], hangovers_ms: list[int]) -> int:
     references, minutes = [clip.text for clip in clips], sum(clip.duration_s for clip in clips) / 60
     verdicts: list[Verdict] = []
-    async with daemon_on(triton) as app:
+    backend = Counted(TritonBackend(triton.address, triton.model), as_stock=False)
+    # A whole recording is queued at once, which on a slow machine outlasts the usual `max_wait`.
+    async with served(backend, settings={"in_flight": 2, "max_wait_s": 3600}) as app:
         uploads = [(await app.transcribe(clip.path.read_bytes(), language="en")).text for clip in clips]
         rows = [
             ("upload", "", f"{app.backend.calls / minutes:.1f}", f"{error_rate(references, uploads):.1%}")

@@ -35,7 +35,6 @@ from controller.experiments.live_stream import RATE_HZ
 from controller.experiments.load.process import run_locust
 from controller.experiments.load.rows import Row, read_rows
 from controller.experiments.scenario import load_scenario
-from controller.experiments.summary import percentile
 from controller.experiments.tables import print_table
 from controller.policy import Policy
 from controller.shipped import shipped
@@ -69,6 +68,11 @@ def streams(url: str, rows: Path, *flags: str) -> Iterator[None]:
         yield
         if child.process.poll() is not None:
             raise child.failure("stopped early")
+
+
+def percentile(ordered: list[float], which: float) -> float:
+    """By nearest rank, since infinity cannot be interpolated."""
+    return ordered[math.ceil(which / 100 * len(ordered)) - 1] if ordered else math.nan
 
 
 def latencies_s(rows: list[Row]) -> list[float]:

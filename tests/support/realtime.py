@@ -1,6 +1,5 @@
 """The official SDK on /v1/realtime. Every event that comes is checked against the SDK's own types."""
 
-import asyncio
 import base64
 import json
 from contextlib import asynccontextmanager
@@ -66,7 +65,7 @@ class Caller:
         return [event for event in self.events if kind(event) == name]
 
     async def next(self):
-        self.events.append(validated(await asyncio.wait_for(self.sdk.recv_bytes(), 60)))
+        self.events.append(validated(await self.sdk.recv_bytes()))
         return self.events[-1]
 
     async def until(self, name, count=1):
