@@ -2,8 +2,10 @@
 
 from aiohttp import hdrs, web
 
+from controller.api.guard import admitted_caller
 from controller.api.realtime.connection import Connection
 from controller.core.outcome import Outcome
+from controller.service.allowance import Claim
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
 from controller.service.services import Services
@@ -29,12 +31,14 @@ class RealtimeDoor:
         )
         self._check(request, socket)
         connection = Connection(self._services, request, socket)
+        place = self._take_place(admitted_caller(request).tenant)
         self._connections.add(connection)
         self._services.live_sessions.add(connection)
         try:
             with self._services.dispatcher.holding_drain():
                 await connection.serve()
         finally:
+            place.hold(0)
             self._connections.remove(connection)
             self._services.live_sessions.remove(connection)
         return socket
@@ -48,12 +52,15 @@ class RealtimeDoor:
             raise InvalidRequestError(message, param="intent", code="unsupported_value")
         if not self._services.dispatcher.ready:
             raise self._services.dispatcher.unready()
-        most = self._services.policy.current.realtime.max_connections
-        if len(self._connections) >= most:
-            message = f"All {most} live connections are in use (realtime.max_connections)."
+
+    def _take_place(self, tenant: str) -> Claim:
+        place = Claim(self._services.intake.live_connections, tenant)
+        if not place.try_to_hold(1):
+            message = "All live connections open to this tenant are in use (realtime.max_connections)."
             raise RequestError(
                 Outcome.REJECTED, message, retry_after_s=_RETRY_AFTER_S, code="too_many_connections"
             )
+        return place
 
     def _drain(self) -> None:
         for connection in self._connections:

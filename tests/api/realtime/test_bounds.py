@@ -163,3 +163,13 @@ async def test_a_drain_that_runs_out_fails_each_utterance():
         await app.dispatcher.drain(0)
         assert await caller.until_closed() == (1001, "server_stopping")
     assert [event["error"]["code"] for event in caller.seen("failed")] == ["unavailable"] * 3
+
+
+async def test_one_tenant_cannot_take_every_connection():
+    tenants = [{"name": name, "keys": [KEY + name]} for name in ("flood", "other")]
+    async with daemon(access={"tenants": tenants}, realtime={"max_connections": "4"}) as app:
+        flood, other = (app.sdk.with_options(api_key=KEY + name) for name in ("flood", "other"))
+        async with calling(flood), calling(flood), calling(flood):
+            assert await refusal(flood) == (429, "too_many_connections")
+            async with calling(other):
+                assert len(app.services.live_sessions) == 4
