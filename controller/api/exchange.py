@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import dataclass
+from http import HTTPStatus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -119,3 +120,6 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     if entry.retries:
         response.headers["x-shortcue-retries"] = str(entry.retries)
     response.headers["Server-Timing"] = entry.stages.server_timing()
+    if response.status == HTTPStatus.SWITCHING_PROTOCOLS:  # hanging up is how a socket usually ends
+        entry.status, entry.outcome = response.status, Outcome.COMPLETED
+        entry.stages.enter(Stage.CAPTURE)

@@ -170,6 +170,19 @@ async def test_each_request_logs_one_line_without_its_words(lines, caplog):
         assert_sums(line)
 
 
+async def test_a_socket_that_is_hung_up_is_logged_as_a_socket_and_not_counted(lines):
+    counted = []
+    async with served(FakeBackend()) as app:
+        app.services.ledger.listeners.append(counted.append)
+        async with aiohttp.ClientSession() as http:
+            socket = await http.ws_connect(f"http://127.0.0.1:{app.port}/v1/realtime?intent=transcription")
+            await socket.receive()
+        await until(lines)
+    (line,) = lines()
+    assert (line["door"], line["status"], line["outcome"], counted) == ("websocket", "101", "completed", [])
+    assert line["stages_ms"]["capture"] > 0
+
+
 async def test_a_listener_that_fails_costs_neither_the_reply_nor_the_other_listeners(caplog):
     heard = []
     async with served(FakeBackend()) as app:
