@@ -81,7 +81,7 @@ class Health:
     async def _count_served(self) -> None:
         if (
             self.up
-            and hasattr(self.backend, "served")
+           
             and (served := await self.backend.served()) is not None
         ):
             self.replica.count_served(served, time.monotonic())

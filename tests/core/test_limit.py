@@ -3,10 +3,11 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from controller.core.fit import fit_latency
-from controller.core.latency import LatencySample
+from controller.core.fit import fit_latency, relative_design
+from controller.core.latency import LatencyModel, LatencySample
 from controller.core.objectives import Match, Objective
 from controller.core.replica import ReplicaProfile
 from controller.core.scheduler import Scheduler
@@ -97,3 +98,11 @@ def test_a_single_line_is_recognised_from_a_few_windows_even_after_a_slow_first_
         for place, (latency_s, tokens) in enumerate(zip(latencies_s, sizes, strict=True), 1)
     ]
     assert fit_latency(samples, 20).model.knee <= 2
+
+
+@pytest.mark.parametrize("knee", [1, 6, float("inf")])
+def test_the_fit_and_the_model_state_one_formula(knee):
+    model = LatencyModel(0.1, 0.01, 0.002, 0.04, knee)
+    samples = np.random.default_rng(0).uniform(1, 20, (50, len(LatencySample._fields)))
+    fitted = relative_design(samples, [knee])[0] @ [0.1, 0.01, 0.002, 0.04] * samples[:, 0]
+    assert fitted == pytest.approx([model.explained_s(LatencySample(*sample)) for sample in samples])
