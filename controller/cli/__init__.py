@@ -6,8 +6,8 @@ from controller.cli import (
     bench,
     calibrate,
     check,
+    locustfiles,
     plan,
-    replay,
     rules,
     serve,
     simulate,
@@ -33,7 +33,7 @@ for command in (
     simulate.simulate,
     plan.plan,
     bench.bench,
-    replay.replay,
+    locustfiles.locustfiles,
     calibrate.calibrate,
 ):
     app.command()(command)
