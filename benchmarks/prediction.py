@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -72,8 +73,9 @@ def simulate(engine: str, load: str, replicas: int, seed: int) -> list[Verdict]:
         [Recording(scenario.engine, arrivals, settings, seed=-seed, profiles=profiles).requests], ()
     )
     subject = f"{replicas} x {engine}, {load}, seed {seed}"
-    print(f"{subject}: {describe(fitted)}", flush=True)
-    return list(errors(subject, predicted.as_json(), reached.as_json()))
+    verdicts = list(errors(subject, predicted.as_json(), reached.as_json()))
+    print(f"{subject}: {describe(fitted)}; off by", *(each.measured for each in verdicts), flush=True)
+    return verdicts
 
 
 def simulated(options: argparse.Namespace) -> Iterator[Verdict]:
@@ -83,9 +85,10 @@ def simulated(options: argparse.Namespace) -> Iterator[Verdict]:
         yield from verdicts
 
 
-def run_live(engine: str, load: str, seed: int) -> list[Verdict]:
+def run_live(engine: str, load: str, seed: int, keep: Path | None) -> list[Verdict]:
     with TemporaryDirectory() as name:
-        folder = Path(name)
+        folder = Path(keep or name, f"{engine}-{load}-{seed}").absolute()
+        folder.mkdir(parents=True)
         path = write_scenario(folder, engine, load)
         recording = f"mode: observe\ntrace: {{folder: {folder / 'trace'}}}"
         runs = []
@@ -94,7 +97,7 @@ def run_live(engine: str, load: str, seed: int) -> list[Verdict]:
                 embedded_timed(load_scenario(str(path)).engine, seed=seed + place) as triton,
                 daemon_process(policy=policy, triton=triton, state=folder) as daemon,
             ):
-                runs.append(run_locust(daemon.url, path, folder / "rows.csv", seed=seed))
+                runs.append(run_locust(daemon.url, path, folder / f"rows-{place}.csv", seed=seed))
         command = [sys.executable, "-m", "controller", "plan", folder / "trace", "--growth=1"]
         shown = subprocess.run([*command, "--json", folder / "plan.json"], capture_output=True, text=True)
         lag_ms = 1000 * percentile([row.lag_s for rows in runs for row in rows], 99)
@@ -113,7 +116,7 @@ def live(options: argparse.Namespace) -> Iterator[Verdict]:
         (engine, load, seed) for seed in options.seeds for load in options.loads for engine in options.engines
     ]
     with ThreadPoolExecutor(options.jobs) as pool:
-        for verdicts in pool.map(run_live, *zip(*cases, strict=True)):
+        for verdicts in pool.map(partial(run_live, keep=options.keep), *zip(*cases, strict=True)):
             yield from verdicts
 
 
@@ -125,6 +128,7 @@ def main() -> int:
     parser.add_argument("--engines", nargs="+", default=["a100", "slots8", "cpu", "wide"])
     parser.add_argument("--loads", nargs="+", choices=list(LOADS), default=["bursts"], help="for live")
     parser.add_argument("--jobs", type=int, default=1, help="cases at a time")
+    parser.add_argument("--keep", type=Path, help="a folder for the live runs' traces and rows")
     options = parser.parse_args()
     verdicts = [found for part in options.parts for found in parts[part](options)]
     return report("Predictions from observe mode, on modelled engines", verdicts)

@@ -23,7 +23,7 @@ from controller.simulation.engines import EngineModel
 from controller.simulation.traffic import RequestRecord, Table, ended_as
 
 _WARM_UP_REQUESTS = 500
-_ENOUGH_REQUESTS, _MOST_RUNS = 3000, 5  # a short trace is run again, with other luck in the engine
+_ENOUGH_REQUESTS, _MOST_RUNS = 2000, 3  # a short trace is run again, with other luck in the engine
 
 
 @dataclass(frozen=True, slots=True)
