@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,7 +16,7 @@ from controller.backends.embedded import embedded_timed
 from controller.control.engine_fit import describe, fit_engine
 from controller.control.rehearsal import Rehearsal, judge
 from controller.experiments.load.process import run_locust
-from controller.experiments.load.rows import summarise_rows
+from controller.experiments.load.rows import read_rows, summarise_rows
 from controller.experiments.parallel import spread
 from controller.experiments.scenario import load_scenario
 from controller.experiments.summary import percentile
@@ -85,39 +85,39 @@ def simulated(options: argparse.Namespace) -> Iterator[Verdict]:
         yield from verdicts
 
 
-def run_live(engine: str, load: str, seed: int, keep: Path | None) -> list[Verdict]:
-    with TemporaryDirectory() as name:
-        folder = Path(keep or name, f"{engine}-{load}-{seed}").absolute()
-        folder.mkdir(parents=True)
-        path = write_scenario(folder, engine, load)
-        recording = f"mode: observe\ntrace: {{folder: {folder / 'trace'}}}"
-        runs = []
-        for place, policy in enumerate((recording, "order: adaptive")):
-            with (
-                embedded_timed(load_scenario(str(path)).engine, seed=seed + place) as triton,
-                daemon_process(policy=policy, triton=triton, state=folder) as daemon,
-            ):
-                runs.append(run_locust(daemon.url, path, folder / f"rows-{place}.csv", seed=seed))
-        command = [sys.executable, "-m", "controller", "plan", folder / "trace", "--growth=1"]
-        shown = subprocess.run([*command, "--json", folder / "plan.json"], capture_output=True, text=True)
-        lag_ms = 1000 * percentile([row.lag_s for rows in runs for row in rows], 99)
-        print(
-            f"{engine}, {load}; Locust's P99 lag was {lag_ms:.0f} ms\n{shown.stdout}{shown.stderr}",
-            flush=True,
-        )
-        tried = json.loads((folder / "plan.json").read_text())["needs"][0]["with_shortcue"]["tried"]
+def run_twice(engine: str, load: str, seed: int, parent: Path) -> Path:
+    """In observe mode with a trace, and then in adaptive with what that learned."""
+    folder = parent.absolute() / f"{engine}-{load}-{seed}"
+    folder.mkdir(parents=True)
+    path = write_scenario(folder, engine, load)
+    recording = f"mode: observe\ntrace: {{folder: {folder / 'trace'}}}"
+    for place, policy in enumerate((recording, "order: adaptive")):
+        with (
+            embedded_timed(load_scenario(str(path)).engine, seed=seed + place) as triton,
+            daemon_process(policy=policy, triton=triton, state=folder) as daemon,
+        ):
+            run_locust(daemon.url, path, folder / f"rows-{place}.csv", seed=seed)
+    return folder
+
+
+def compare(folder: Path) -> Iterator[Verdict]:
+    command = [sys.executable, "-m", "controller", "plan", folder / "trace", "--growth=1"]
+    subprocess.run([*command, "--json", folder / "plan.json"], check=True)
+    tried = json.loads((folder / "plan.json").read_text())["needs"][0]["with_shortcue"]["tried"]
     (predicted,) = (each for each in tried if each["replicas"] == 1)
-    return list(errors(f"live, {engine}, {load}", predicted, summarise_rows(runs[1], ()).as_json()))
+    rows = read_rows(folder / "rows-1.csv")
+    lag_ms = 1000 * percentile([row.lag_s for row in rows], 99)
+    print(f"{folder.name}: Locust's P99 lag was {lag_ms:.0f} ms", flush=True)
+    return errors(f"live, {folder.name}", predicted, summarise_rows(rows, ()).as_json())
 
 
 def live(options: argparse.Namespace) -> Iterator[Verdict]:
     """Real Triton with whisper_timed, the daemon and Locust, judged by the client's own clock."""
-    cases = [
-        (engine, load, seed) for seed in options.seeds for load in options.loads for engine in options.engines
-    ]
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for verdicts in pool.map(partial(run_live, keep=options.keep), *zip(*cases, strict=True)):
-            yield from verdicts
+    cases = product(options.engines, options.loads, options.seeds)
+    with TemporaryDirectory() as name, ThreadPoolExecutor(options.jobs) as pool:
+        # Planning is heavy, so it waits until no run can be disturbed.
+        for folder in list(pool.map(lambda case: run_twice(*case, options.keep or Path(name)), cases)):
+            yield from compare(folder)
 
 
 def main() -> int:

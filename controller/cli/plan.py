@@ -1,6 +1,9 @@
 """`shortcue plan`: capacity from real traffic."""
 
 import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +11,8 @@ import typer
 
 from controller.cli import scenario_options as options
 from controller.cli.charting import check_chart
+
+_PLAIN_PROGRESS_EVERY_S = 15.0
 
 
 def plan(
@@ -30,7 +35,7 @@ def plan(
         float, typer.Option(min=1, max=20, help="Also plan for this many times the traffic.")
     ] = 2,
     sample: Annotated[
-        int, typer.Option(min=100, help="The most requests to simulate: those around a longer trace's peaks.")
+        int, typer.Option(min=100, help="The most windows to simulate, from around the trace's peaks.")
     ] = 10_000,
     json_path: options.JsonPath = None,
     chart: Annotated[
@@ -38,8 +43,6 @@ def plan(
     ] = None,
 ) -> None:
     """Find how many replicas hold the objectives on a trace, with shortcue and without."""
-    from rich.console import Console
-    from rich.text import Text
     from threadpoolctl import threadpool_limits
 
     from controller.experiments.plan_report import print_plan
@@ -53,8 +56,8 @@ def plan(
     with options.explaining_mistakes():
         settings = load_policy(policy).settings()
         # The fits are tiny, and BLAS threads would only fight for the cores.
-        with Console(stderr=True).status("Planning") as status, threadpool_limits(1):
-            found = make_plan(trace, settings, engine, growth, sample, lambda text: status.update(Text(text)))
+        with _progress() as progress, threadpool_limits(1):
+            found = make_plan(trace, settings, engine, growth, sample, progress)
         print_plan(found)
         if json_path:
             json_path.write_text(json.dumps(found.as_json(), indent=2) + "\n", encoding="utf-8")
@@ -66,3 +69,21 @@ def plan(
             typer.echo(f"{chart} was not drawn, since there is no count to show.", err=True)
     if found.hopeless or not found.needs or any(need.with_shortcue.needed is None for need in found.needs):
         raise typer.Exit(1)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and elsewhere a line now and then."""
+    from rich.console import Console
+
+    console, said_s = Console(stderr=True), time.monotonic()
+
+    def say(text: str) -> None:
+        nonlocal said_s
+        status.update(text)
+        if not console.is_terminal and time.monotonic() > said_s + _PLAIN_PROGRESS_EVERY_S:
+            said_s = time.monotonic()
+            console.print(text)
+
+    with console.status("Planning") as status:
+        yield say

@@ -22,7 +22,7 @@ from controller.simulation.driver import Arrival, Simulation
 from controller.simulation.engines import EngineModel
 from controller.simulation.traffic import RequestRecord, Table, ended_as
 
-_WARM_UP_REQUESTS = 500
+_WARM_UP_REQUESTS = 1000  # for each replica
 _ENOUGH_REQUESTS, _MOST_RUNS = 2000, 3  # a short trace is run again, with other luck in the engine
 
 
@@ -106,8 +106,10 @@ class Rehearsal:
     def with_shortcue(self, replicas: int) -> Result:
         """The policy enforced, by a daemon that has met its engines before."""
         settings = enforced(self.settings)
-        warm = Scheduler(replace(settings, learning=True), [ReplicaProfile()] * replicas)
-        self._simulate(warm, self.arrivals[:_WARM_UP_REQUESTS], random.Random("warm-up"))
+        # Choosing an order is most of a simulation's cost, and teaches nothing about the engines.
+        learning = replace(settings, learning=True, pinned_order=settings.first_order)
+        warm = Scheduler(learning, [ReplicaProfile()] * replicas)
+        self._simulate(warm, self.arrivals[: _WARM_UP_REQUESTS * replicas], random.Random("warm-up"))
         profiles, kappas = [replica.profile for replica in warm.replicas], warm.kappas.values()
         return self._judge(
             [

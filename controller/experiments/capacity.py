@@ -16,7 +16,7 @@ _SATURATING_WINDOWS = 2000
 
 @dataclass(frozen=True, slots=True)
 class Search:
-    needed: int | None  # None: not even MOST_REPLICAS
+    needed: int | None  # None: not even the most that were tried
     tried: dict[int, Result]
 
 
@@ -42,24 +42,26 @@ def find_need(
     def holds(result: Result) -> bool:
         return all(each.holds or each.name in hopeless for each in result.objectives)
 
-    def search(name: str, run: Callable[[int], Result], guess: int) -> Search:
+    def search(name: str, run: Callable[[int], Result], guess: int, most: int) -> Search:
         tried: dict[int, Result] = {}
 
         def holds_with(replicas: int) -> bool:
             if replicas not in tried:
-                progress(f"Simulating {growth:g} times the traffic {name}, on {replicas} replicas")
+                progress(f"Simulating {name}: traffic x {growth:g}, replicas {replicas}")
                 tried[replicas] = run(replicas)
             return holds(tried[replicas])
 
-        needed = _least(holds_with, guess)
+        needed = _least(holds_with, guess, most)
         for replicas in also:
             holds_with(replicas)
         return Search(needed, dict(sorted(tried.items())))
 
-    without = search("without shortcue", rehearsal.round_robin, keeps_up)
+    without = search("without shortcue", rehearsal.round_robin, keeps_up, MOST_REPLICAS)
     # Runs without are cheap, and runs in deep overload are dear, so start between the two bounds.
     guess = (keeps_up + (without.needed or keeps_up)) // 2
-    with_shortcue = search("with shortcue", rehearsal.with_shortcue, guess)
+    # Far past the count that holds without it, what fails is the policy, and more replicas will not help.
+    most = min(4 * (without.needed or MOST_REPLICAS) + 4, MOST_REPLICAS)
+    with_shortcue = search("with shortcue", rehearsal.with_shortcue, guess, most)
     for replicas in with_shortcue.tried.keys() - without.tried.keys():
         without.tried[replicas] = rehearsal.round_robin(replicas)
     return Need(growth, with_shortcue, replace(without, tried=dict(sorted(without.tried.items()))))
@@ -74,16 +76,16 @@ def replicas_to_keep_up(rehearsal: Rehearsal) -> int:
     return int(np.clip(math.ceil(busy_s / len(sent) * len(tokens) / span_s), 1, MOST_REPLICAS))
 
 
-def _least(holds_with: Callable[[int], bool], guess: int) -> int | None:
+def _least(holds_with: Callable[[int], bool], guess: int, most: int) -> int | None:
     """Step away from the guess by ever longer strides until the answer changes, and then bisect."""
-    too_few, enough = 0, MOST_REPLICAS + 1
+    too_few, enough = 0, most + 1
     replicas, stride = guess, max(1, guess // 8)
     while enough - too_few > 1:
         if holds_with(replicas):
             enough, replicas = replicas, replicas - stride
         else:
-            too_few, replicas = replicas, min(replicas + stride, MOST_REPLICAS)
+            too_few, replicas = replicas, min(replicas + stride, most)
         stride *= 2
         if not too_few < replicas < enough:
             replicas = (too_few + enough) // 2
-    return enough if enough <= MOST_REPLICAS else None
+    return enough if enough <= most else None

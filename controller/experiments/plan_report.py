@@ -1,11 +1,11 @@
 """A capacity plan in a terminal."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from controller.control.engine_fit import describe
 from controller.control.rehearsal import Attainment, Result
-from controller.experiments.capacity import MOST_REPLICAS, Need, Search
+from controller.experiments.capacity import Need, Search
 from controller.experiments.planning import CapacityPlan
 from controller.experiments.tables import print_table, seconds
 
@@ -22,9 +22,11 @@ def print_plan(plan: CapacityPlan) -> None:
         print_table(f"Replicas that hold {which}", ("", WITH, f"without ({WITHOUT})"), _count_rows(plan))
     for need in plan.needs:
         objectives = next(iter(need.with_shortcue.tried.values())).objectives
-        on_time = (f"{each.name}\n{each.percentile:g}% on time" for each in objectives)
+        on_time = (f"{each.name}\n{each.percentile:g}% on time" for each in objectives if each.requests)
         header = ("", "replicas", "P50 s", "P95 s", "P99 s", "refused", *on_time)
-        print_table(traffic_name(need).capitalize(), header, _result_rows(plan, need))
+        names = {each.name for each in objectives if each.requests}
+        rows = (_row(*each, names) for each in _results(plan, need))
+        print_table(traffic_name(need).capitalize(), header, rows)
     for name, why in plan.hopeless.items():
         _say(f"No number of replicas meets objective {name!r}: {why}")
     for caution in plan.cautions:
@@ -36,7 +38,7 @@ def traffic_name(need: Need) -> str:
 
 
 def count(search: Search, spare: int = 0) -> str:
-    return f"over {MOST_REPLICAS}" if search.needed is None else str(search.needed + spare)
+    return f"over {max(search.tried)}" if search.needed is None else str(search.needed + spare)
 
 
 def _count_rows(plan: CapacityPlan) -> Iterator[tuple[str, ...]]:
@@ -45,24 +47,26 @@ def _count_rows(plan: CapacityPlan) -> Iterator[tuple[str, ...]]:
             yield name, count(need.with_shortcue, spare), count(need.round_robin, spare)
 
 
-def _result_rows(plan: CapacityPlan, need: Need) -> Iterator[tuple[str, ...]]:
+def _results(plan: CapacityPlan, need: Need) -> Iterator[tuple[str, int, Result]]:
     """Each count that holds, the one below it, and the one that was recorded."""
     searches = {WITH: need.with_shortcue, WITHOUT: need.round_robin}
-    shown = {(search.needed or MOST_REPLICAS) - fewer for search in searches.values() for fewer in (0, 1)}
+    shown = {(each.needed or max(each.tried)) - fewer for each in searches.values() for fewer in (0, 1)}
     if plan.recorded and need.growth == 1:
         shown.add(plan.recorded.replicas)
-        yield _row("as recorded", plan.recorded.replicas, plan.recorded.result)
+        yield "as recorded", plan.recorded.replicas, plan.recorded.result
     for name, search in searches.items():
-        yield from (
-            _row(name, replicas, found) for replicas, found in search.tried.items() if replicas in shown
-        )
+        yield from ((name, replicas, found) for replicas, found in search.tried.items() if replicas in shown)
 
 
-def _row(name: str, replicas: int, result: Result) -> tuple[str, ...]:
-    latencies = (
-        "-" if each_s is None else seconds(each_s) for each_s in (result.p50_s, result.p95_s, result.p99_s)
+def _row(name: str, replicas: int, result: Result, objectives: Collection[str]) -> tuple[str, ...]:
+    latencies_s = (result.p50_s, result.p95_s, result.p99_s)
+    return (
+        name,
+        str(replicas),
+        *("-" if each_s is None else seconds(each_s) for each_s in latencies_s),
+        f"{result.refused:.0f}",
+        *(_verdict(each) for each in result.objectives if each.name in objectives),
     )
-    return name, str(replicas), *latencies, f"{result.refused:.0f}", *map(_verdict, result.objectives)
 
 
 def _verdict(found: Attainment) -> str:

@@ -1,6 +1,6 @@
 """From a trace and a policy to a capacity plan, with whatever its reader should know before trusting it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from controller.control.engine_fit import LEAST_WINDOWS, TracedEngine, fit_engine
 from controller.control.rehearsal import Rehearsal, Result, observed
+from controller.core.jobs import WINDOW_AUDIO_S
+from controller.core.objectives import BUILT_IN_OBJECTIVES
 from controller.core.settings import Settings
 from controller.experiments import reshaping
 from controller.experiments.capacity import Need, Search, find_need
@@ -19,6 +21,7 @@ from controller.simulation.engines import EngineModel, SlotsModel
 from controller.simulation.traffic import Table, Traffic
 
 RESULTS_VERSION = 1
+_LEAST_SAMPLE = 100  # requests
 _POOR_FIT = 0.2
 _LEAST_MISSES_ALLOWED = 3  # with fewer, chance decides an objective
 
@@ -70,13 +73,13 @@ def make_plan(
     settings: Settings,
     engine_name: str | None,
     growth: float,
-    most_requests: int,
+    most_windows: int,
     progress: Callable[[str], None] = lambda _: None,
 ) -> CapacityPlan:
     """Raise PolicyError if the trace or the engine cannot be used."""
     given = load_engine(engine_name) if engine_name else None
     traffic = read_traffic(path, progress)
-    requests, cautions = _plannable(path, traffic.requests, most_requests)
+    requests, cautions = _plannable(path, traffic.requests, most_windows)
     if given is None:
         progress("Fitting the engine")
         fitted = _fitted(path, traffic)
@@ -108,11 +111,11 @@ def make_plan(
         recorded=recorded,
         needs=needs,
         hopeless=hopeless,
-        cautions=cautions + list(_thinly_covered(alone)),
+        cautions=[*_never_held(needs, hopeless), *cautions, *_thinly_covered(alone, settings)],
     )
 
 
-def _plannable(path: Path, requests: Table, most: int) -> tuple[Table, list[str]]:
+def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, list[str]]:
     if np.isnan(requests["audio_s"]).any():
         wanted = ", ".join(f"{name}_s" for name in DURATION_NAMES[:2])
         raise _unusable(path, f"does not say how long each recording is; add a column such as {wanted}")
@@ -122,6 +125,7 @@ def _plannable(path: Path, requests: Table, most: int) -> tuple[Table, list[str]
     if tick_s := reshaping.coarse_tick_s(requests):
         requests = reshaping.spread_within(requests, tick_s)
         cautions.append(f"Times are rounded to {tick_s:g} s, so arrivals were spread at random within that.")
+    most = max(_LEAST_SAMPLE, round(most_windows / np.ceil(requests["audio_s"] / WINDOW_AUDIO_S).mean()))
     if len(requests) > most:
         requests = reshaping.busiest(requests, most)
         cautions.append(
@@ -176,12 +180,32 @@ def _hopeless(rehearsal: Rehearsal, alone: Result) -> Iterator[tuple[str, str]]:
         )
 
 
-def _thinly_covered(result: Result) -> Iterator[str]:
-    for each in result.objectives:
-        if not each.requests:
-            yield f"Objective {each.name!r} covers no request in the trace."
-        elif each.requests * (1 - each.percentile / 100) < _LEAST_MISSES_ALLOWED:
-            yield f"Objective {each.name!r} covers only {each.requests:,} requests, so a few decide it."
+def _thinly_covered(result: Result, settings: Settings) -> Iterator[str]:
+    if settings.objectives != BUILT_IN_OBJECTIVES:
+        unused = (each.name for each in result.objectives if not each.requests)
+        yield from (f"Objective {name!r} covers no request in the trace." for name in unused)
+    if thin := [
+        f"{each.name!r} covers {each.requests:,}"
+        for each in result.objectives
+        if 0 < each.requests * (1 - each.percentile / 100) < _LEAST_MISSES_ALLOWED
+    ]:
+        yield f"A longer trace would be surer. A few requests decide an objective here: {', '.join(thin)}."
+
+
+def _never_held(needs: Sequence[Need], hopeless: Collection[str]) -> Iterator[str]:
+    for need in needs:
+        if need.with_shortcue.needed is None:
+            most, result = max(need.with_shortcue.tried.items())
+            missed = [
+                repr(each.name) for each in result.objectives if not each.holds and each.name not in hopeless
+            ]
+            cause = (
+                f"{result.refused:,.0f} requests are refused; see `queue` and `max_wait` in the policy"
+                if result.refused
+                else "it leaves almost no time beyond that of a request alone"
+            )
+            names = ", ".join(missed)
+            yield f"At {need.growth:g} times the traffic, {most} replicas still miss {names}: {cause}."
 
 
 def _search_as_json(search: Search) -> dict[str, object]:

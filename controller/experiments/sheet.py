@@ -60,7 +60,13 @@ class Column:
 
     def counts(self) -> list[float]:
         """An empty cell is NaN."""
-        return self.parsed(lambda text: float(parse_number(text, whole=True)) if text else math.nan)
+
+        def parse(text: str) -> float:
+            if _GROUPED_OR_DECIMAL.fullmatch(text) and self.has_decimal_commas():
+                return self._seconds(text)
+            return float(parse_number(text, whole=True)) if text else math.nan
+
+        return self.parsed(parse)
 
     def error(self, row: int, cause: str) -> PolicyError:
         return PolicyError(self.file, [Problem(cause, self.lines[row], (self.name,))])
@@ -139,7 +145,7 @@ class Sheet:
         )
 
     def _add(self, line: int, row: tuple[str, ...]) -> None:
-        if not any(row) or row[0].startswith("# ") or row[: len(self._header)] == self._header:
+        if not any(row) or row[0].startswith(("# ", "```")) or row[: len(self._header)] == self._header:
             return
         if _FOOTER.fullmatch(row[0]):
             return

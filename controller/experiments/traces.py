@@ -2,8 +2,8 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,6 +12,7 @@ import numpy as np
 
 from controller.core.outcome import Outcome
 from controller.core.traits import Task, Traits
+from controller.experiments.moments import times_s
 from controller.experiments.sheet import Column, Sheet
 from controller.languages import parse_language
 from controller.policy.problems import PolicyError, Problem
@@ -35,9 +36,6 @@ _ARRIVAL_NAMES = ("offset", "arrival", "arrived", "arrival_time", "timestamp", "
 _SUFFIXES = (".csv", ".tsv")
 _LONGEST_AUDIO_S = 24 * 3600
 _MOST_COUNTED = 10_000_000  # of one request's tokens or windows
-_LATEST_UNIX_S = 1e11
-_SPREADSHEET_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
-_DATE = re.compile(r"\d{1,4}([-/. ])\w{1,9}\1\d{1,4}([ T]|$)")
 _FILE_NAME = re.compile(r".*\.[A-Za-z]\w{1,4}")
 
 
@@ -149,7 +147,7 @@ def _requests(sheet: Sheet, *, recorded: bool) -> Table:
     table = np.empty(len(sheet), REQUEST_COLUMNS)
     for name in ("audio_s", "sent_audio_s", "windows", "tokens", "prepare_s", "latency_s"):
         table[name] = math.nan
-    table["at_s"] = _times(sheet.column(_ARRIVAL_NAMES) or sheet.main if recorded else sheet.main)
+    table["at_s"] = times_s(sheet.main)
     table["traits"] = _traits(sheet)
     if tokens := sheet.column(["tokens"]):
         table["tokens"] = _counts(tokens)
@@ -170,7 +168,7 @@ def _requests(sheet: Sheet, *, recorded: bool) -> Table:
 def _windows(sheet: Sheet) -> Table:
     table = np.empty(len(sheet), WINDOW_COLUMNS)
     if len(sheet):
-        table["at_s"] = _times(sheet.main)
+        table["at_s"] = times_s(sheet.main)
         table["audio_s"] = _spans(_needed(sheet, "audio"))
         table["latency_s"] = _spans(_needed(sheet, "latency"))
         table["tokens"] = _counts(_needed(sheet, "tokens"))
@@ -190,7 +188,7 @@ def _traits(sheet: Sheet) -> list[Traits]:
         return column.parsed(parse) if column else [parse("")] * len(sheet)
 
     def name(text: str) -> str:
-        return trace_format.plain_text(text) or "default"
+        return unicodedata.normalize("NFC", trace_format.plain_text(text)) or "default"
 
     tasks = values(["task"], lambda text: _one_of(text or Task.TRANSCRIBE, list(Task)))
     languages = values(["language", "lang"], parse_language)
@@ -202,23 +200,6 @@ def _one_of(text: str, choices: Sequence[T]) -> T:
     if text.lower() not in by_name:
         raise ValueError(f"unknown value {text!r}; {advice(text, by_name)}")
     return by_name[text.lower()]
-
-
-def _times(column: Column) -> list[float]:
-    first = column.texts[0]
-    if _DATE.match(first):
-        return column.parsed(_timestamp_s)
-    if re.fullmatch(r"\d+:\d\d([.,]\d+)?", first):
-        raise column.error(0, f"{first} has lost its date, or its seconds; format the column as ISO times")
-    times_s = column.seconds()
-    if times_s[0] > _LATEST_UNIX_S:
-        raise column.error(0, f"{first} is too large for seconds; name its unit, as in timestamp_ms")
-    if column.name.lower() in ("timestamp", "time") and all(
-        day in _SPREADSHEET_DAYS for day in map(int, times_s)
-    ):
-        fix = "format the column as ISO times, or name it timestamp_s"
-        raise column.error(0, f"{first} could be seconds or a spreadsheet's date; {fix}")
-    return times_s
 
 
 def _durations(column: Column) -> list[float]:
@@ -240,11 +221,3 @@ def _within(column: Column, values: list[float], least: float, most: float, what
         if value < least or value > most:
             raise column.error(row, f"{column.texts[row]!r} is not {what}")
     return values
-
-
-def _timestamp_s(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        raise ValueError(f"{text!r} is not an ISO time, such as 2026-03-01 14:30:05.250") from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

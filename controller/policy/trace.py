@@ -35,5 +35,5 @@ class TracePolicy(Section):
     )
     max_size: Annotated[ByteSize, AfterValidator(_roomy)] = Field(
         256_000_000,
-        description="Past this size in all, the oldest file is deleted. A request takes about 170 bytes.",
+        description="Past this size in all, the oldest file is deleted. A request takes about 180 bytes.",
     )

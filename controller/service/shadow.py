@@ -23,7 +23,7 @@ from controller.simulation.traffic import RequestRecord, WindowRecord
 
 log = logging.getLogger(__name__)
 
-LEAST_REQUESTS = 50
+LEAST_WINDOWS = 50
 _REQUESTS_KEPT = 3000
 _WINDOWS_KEPT = 4000
 _POLL_S = 2.0
@@ -53,7 +53,9 @@ class Shadow:
     def as_json(self) -> dict[str, object] | None:
         if not self._observing:
             return None
-        waiting = None if self._report else f"the first report follows {LEAST_REQUESTS} completed requests"
+        waiting = (
+            None if self._report else f"the first report comes once {LEAST_WINDOWS} windows have been served"
+        )
         return {"trouble": self._failure or waiting, "report": self._report}
 
     async def start(self) -> None:
@@ -111,10 +113,12 @@ class Shadow:
         # Likewise, of the oldest only the slow ones are still kept.
         is_full = len(self._requests) == _REQUESTS_KEPT
         since_s = self._requests[0].at_s + self._requests[0].latency_s if is_full else 0.0
+        if len(self._windows) == _WINDOWS_KEPT:  # long recordings, whose windows would take long to replay
+            since_s = max(since_s, self._windows[0].at_s)
         requests = [each for each in (*self._requests, *unfinished) if since_s <= each.at_s < until_s]
         windows = [each for each in self._windows if each.at_s < until_s]
         served = sum(each.outcome is Outcome.COMPLETED and each.windows > 0 for each in requests)
-        if min(served, len(windows)) < LEAST_REQUESTS:
+        if not served or len(windows) < LEAST_WINDOWS:
             return None
         replicas = sum(health.up for health in self._dispatcher.health)
         return Question(requests, windows, self._policy.current.settings(), max(1, replicas))

@@ -14,7 +14,7 @@ ENGINE = SlotsModel(2, 0.1, 0.01)  # about 6 requests a second
 LOAD = poisson((10, 3), (8, 14), (10, 3))
 POLICY = """version: 1
 mode: observe
-candidates: [fcfs, sjf]
+order: sjf
 objectives:
   - {name: "[/red]$x^$", match: {max_audio: 5s}, percentile: 90, within: 1s}
   - {name: all, percentile: 95, within: 15s}
@@ -85,6 +85,14 @@ def test_an_objective_that_no_count_meets_is_explained_and_the_others_are_planne
     assert "even alone on an idle replica, only 0.0% of its requests are on time" in result.said
     assert "Objective 'none' covers no request" in result.said
     assert result.found["needs"][0]["with_shortcue"]["replicas"] == 1
+
+
+def test_a_policy_that_refuses_too_much_is_named_as_the_cause(plan):
+    trace = plain(f"{number / 10},3" for number in range(40))
+    result = plan(trace, "--engine", "cpu", "--growth", "1", policy=POLICY + "queue: {max_requests: 2}")
+    assert result.exit_code == 1
+    assert result.found["needs"][0]["with_shortcue"]["replicas"] is None
+    assert "requests are refused; see `queue`" in result.said
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,10 @@ def test_files_as_people_save_them_read_the_same(saved, content):
     "times",
     [
         ("107.5", "100"),
+        ("02.03.2026 00:00:05.5", "01.03.2026 23:59:58"),
+        ("3/1/26 1:00:00.5 PM", "3/1/26 12:59:53 PM"),
+        ("1 Apr 2026 0:00:07.5", "1 Apr 2026"),
+        ("01/04/2026 00:00:00.5", "31/03/2026 23:59:53"),
         ("2026/03/01 12:00:07.5", "2026/03/01 12:00:00"),
         ("2026-03-01 12:00:07.5", "2026-03-01T12:00:00"),
         ("2026-03-01T13:00:07.5+01:00", "2026-03-01T12:00:00Z"),
@@ -98,7 +102,9 @@ def test_a_column_of_file_names_is_not_taken_for_durations(saved):
     [
         ("1772366400000", "timestamp_ms"),
         ("46082.5", "spreadsheet's date"),
-        ("01/03/2026 12:00", "not an ISO time"),
+        ("01/03/2026 12:00\n02/03/2026 12:00", "could have the day or the month first"),
+        ("31/02/2026 12:00", "not all real dates"),
+        ("2026-03-01 12:00\nnoon", ":3: timestamp: 'noon' is not an ISO time"),
         ("40:38.1", "has lost its date"),
     ],
 )

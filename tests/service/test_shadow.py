@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 import numpy as np
 
 from controller.backends.backend import WindowQuery
-from controller.core.settings import Settings
+from controller.core.settings import OrderName, Settings
 from controller.core.traits import Traits
 from controller.policy import Policy
 from controller.service import shadow
-from controller.service.shadow import LEAST_REQUESTS, Shadow
+from controller.service.shadow import LEAST_WINDOWS, Shadow
 from controller.service.shadow_process import Question, report
 from controller.simulation.engines import SlotsModel
 from tests.support.fake_backend import FakeBackend
@@ -33,8 +33,9 @@ async def send(dispatcher, count):
 
 
 def test_it_shows_the_policy_saving_the_short_requests_of_a_burst():
+    settings = Settings(observing=True, pinned_order=OrderName.SJF)
     run = Recording(SlotsModel(2, 0.1, 0.01), poisson((10, 3), (8, 12), (10, 3)))
-    found = report(Question(run.records, run.windows, Settings(observing=True), 1))
+    found = report(Question(run.records, run.windows, settings, 1))
     commands = [
         next(o for o in side.objectives if o.name == "commands") for side in (found.observed, found.predicted)
     ]
@@ -46,9 +47,9 @@ def test_it_shows_the_policy_saving_the_short_requests_of_a_burst():
 async def test_it_reports_once_it_has_seen_enough_and_only_while_observing(caplog):
     caplog.set_level(logging.INFO)
     async with observing() as (server, part):
-        await send(server.dispatcher, LEAST_REQUESTS - 1)
+        await send(server.dispatcher, LEAST_WINDOWS - 1)
         assert not await part.refresh()
-        assert part.as_json() == {"trouble": "the first report follows 50 completed requests", "report": None}
+        assert part.as_json()["report"] is None and "once 50 windows" in part.as_json()["trouble"]
         await send(server.dispatcher, 1)
         assert await part.refresh()
         shown = json.loads(json.dumps(part.as_json(), allow_nan=False))
@@ -62,6 +63,6 @@ async def test_it_reports_once_it_has_seen_enough_and_only_while_observing(caplo
 async def test_a_report_that_fails_says_so(monkeypatch):
     monkeypatch.setattr(shadow, "_PROGRAM", "raise SystemExit(3)")
     async with observing() as (server, part):
-        await send(server.dispatcher, LEAST_REQUESTS)
+        await send(server.dispatcher, LEAST_WINDOWS)
         await part.refresh()
         assert "ended with status 3" in part.as_json()["trouble"]
