@@ -79,8 +79,7 @@ def simulate(engine: str, load: str, replicas: int, seed: int) -> list[Verdict]:
 
 
 def simulated(options: argparse.Namespace) -> Iterator[Verdict]:
-    cases = [(load, 1) for load in LOADS] + [("bursts", 3)]
-    calls = [(engine, *case, seed) for engine in options.engines for case in cases for seed in options.seeds]
+    calls = list(product(options.engines, options.loads, options.replicas, options.seeds))
     for verdicts in spread(simulate, calls, options.jobs):
         yield from verdicts
 
@@ -126,7 +125,8 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of: {' '.join(parts)}")
     parser.add_argument("--seeds", nargs="+", type=int, default=REPORTED_SEEDS[:1])
     parser.add_argument("--engines", nargs="+", default=["a100", "slots8", "cpu", "wide"])
-    parser.add_argument("--loads", nargs="+", choices=list(LOADS), default=["bursts"], help="for live")
+    parser.add_argument("--loads", nargs="+", choices=list(LOADS), default=list(LOADS))
+    parser.add_argument("--replicas", nargs="+", type=int, default=[1], help="in simulation")
     parser.add_argument("--jobs", type=int, default=1, help="cases at a time")
     parser.add_argument("--keep", type=Path, help="a folder for the live runs' traces and rows")
     options = parser.parse_args()

@@ -192,7 +192,7 @@ def _time_served(began_s: _Floats, ended_s: _Floats, until_s: _Floats) -> _Float
     order = np.argsort(edges_s)
     running = np.cumsum(np.where(order < len(began_s), 1, -1))[:-1]
     integral = np.concatenate([[0.0], np.cumsum(running * np.diff(edges_s[order]))])
-    return np.interp(until_s, edges_s[order], integral)
+    return np.asarray(np.interp(until_s, edges_s[order], integral))
 
 
 def _count(sample: _Sample, peak: int, *, batching: bool) -> _Count:
@@ -239,7 +239,8 @@ def _tuned(build: Callable[..., EngineModel], line: _Line, sample: _Sample) -> t
 
 def _replayed_s(model: EngineModel, sample: _Sample) -> _Floats:
     tokens = sample.tokens.astype(int).tolist()
-    return np.array(reply_times(model, sample.sent_s.tolist(), tokens, random.Random(0))) - sample.sent_s
+    replied_s: _Floats = np.array(reply_times(model, sample.sent_s.tolist(), tokens, random.Random(0)))
+    return replied_s - sample.sent_s
 
 
 def _noise(model: EngineModel, count: int, sample: _Sample) -> float:

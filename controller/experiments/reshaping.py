@@ -60,7 +60,7 @@ def busiest(requests: Table, most: int) -> Table:
 
 def _work(requests: Table) -> _Floats:
     """In mean requests: half for being a request at all, and half by its audio."""
-    return np.asarray(1 + requests["audio_s"] / requests["audio_s"].mean()) / 2
+    return np.asarray(0.5 + 0.5 * requests["audio_s"] / requests["audio_s"].mean())
 
 
 def grown(requests: Table, factor: float) -> Table:
