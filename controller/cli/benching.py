@@ -92,8 +92,9 @@ def _carry_out(plan: Plan, results: Results, page: Path) -> int:
         results.unfinished, exit_code = "It was interrupted.", _INTERRUPTED
     except (BenchError, EmbeddedTritonError, ScenarioError) as error:
         results.unfinished, exit_code = str(error), 1
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # all has stopped, and only the saving is left
-    _save(results, page)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # all has stopped, and only the saving is left
+        _save(results, page)
     if not results.runs:
         typer.echo(f"{results.unfinished}\nNothing was measured, so there is no report.", err=True)
         return exit_code

@@ -79,7 +79,8 @@ class Benchmark:
             name = found.label if plan.axes else engine.facts.name + " (modelled)" * engine.facts.modelled
             self._watcher.begin(f"{name}: measuring its capacity")
             found.capacity = engine.measure_capacity(plan.speech, plan.load.read().durations_s)
-            self._results.load = self._results.load or self._settle_load(found.capacity.windows_per_s)
+            requests_per_s = found.capacity.windows_per_s / plan.load.windows_a_request()
+            self._results.load = self._results.load or self._settle_load(requests_per_s)
             self._watcher.measured(f"{name}: {found.capacity.windows_per_s:.3g} windows a second when full")
             for setup in plan.setups:
                 record = self._send(plan.load, setup, engine, self._label(found, setup), found.runs)
@@ -93,7 +94,7 @@ class Benchmark:
             if plan.search_step_s:
                 for setup in plan.setups:
                     found.searches.append(RateSearch(self._label(found, setup), plan.search_step_s))
-                    self._search(found.searches[-1], setup, engine, found.capacity.windows_per_s)
+                    self._search(found.searches[-1], setup, engine, requests_per_s)
 
     def _settle_load(self, capacity_per_s: float) -> LoadFacts:
         load = self._plan.load

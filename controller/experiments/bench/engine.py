@@ -22,7 +22,7 @@ from controller.core.jobs import WINDOW_AUDIO_S
 from controller.experiments.bench.children import BenchError
 from controller.experiments.bench.gpu import GpuReading, local_gpus, read_local_gpus, read_triton_gpus
 from controller.experiments.calibration_speech import Speech
-from controller.experiments.calibration_sweep import Plan, Sweep
+from controller.experiments.calibration_sweep import Plan, Point, Sweep
 from controller.simulation.engines import EngineModel
 
 _QUESTION_TIMEOUT_S = 5.0
@@ -31,6 +31,7 @@ _IDLE_POLL_S = 0.1
 _PROBE_QUANTILES = (0.125, 0.375, 0.625, 0.875)
 _PROBE_S = 5.0
 _FULL_LATENCY_S = 2.0  # an engine that takes this long for a clip has more than it can use
+_WORTH_ANOTHER_TRY = 1.5
 _MOST_IN_FLIGHT = 128
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 
@@ -143,20 +144,27 @@ class Engine:
         return windows
 
     def measure_capacity(self, speech: Speech, durations_s: Sequence[float]) -> Capacity:
-        lengths_s = np.quantile(np.minimum(durations_s, WINDOW_AUDIO_S), _PROBE_QUANTILES).tolist()
-        sweep = Sweep(self._backend, speech, Plan(tuple(lengths_s), (), _PROBE_S, "en"))
-        parallel = self._backend.capabilities.parallel_windows
-        in_flight, sent = min(2 * (parallel or 1), _MOST_IN_FLIGHT), 0
-        while True:
+        """An engine that does not say how many windows it runs at once is given more until it is full."""
+        lengths_s = tuple(np.quantile(np.minimum(durations_s, WINDOW_AUDIO_S), _PROBE_QUANTILES).tolist())
+        points: list[Point] = []
+
+        def measure(in_flight: int, least_s: float) -> int:
+            """Return how many in flight would fill an engine of the speed seen."""
+            sweep = Sweep(self._backend, speech, Plan(lengths_s, (), least_s, "en"))
             try:
-                point = self._loop.run(sweep.measure(in_flight, None))
+                points.append(self._loop.run(sweep.measure(in_flight, None)))
             except BackendError as error:
                 raise BenchError(f"Triton failed as its capacity was measured. {error}") from None
-            sent += len(point.samples)
-            enough = min(math.ceil(_FULL_LATENCY_S * point.windows_per_s), _MOST_IN_FLIGHT)
-            if parallel or enough < 1.5 * in_flight:
-                return Capacity(point.windows_per_s, point.windows_per_s * fmean(lengths_s), in_flight, sent)
-            in_flight = enough
+            return min(max(2, math.ceil(_FULL_LATENCY_S * points[-1].windows_per_s)), _MOST_IN_FLIGHT)
+
+        if parallel := self._backend.capabilities.parallel_windows:
+            measure(min(2 * parallel, _MOST_IN_FLIGHT), _PROBE_S)
+        else:
+            in_flight = measure(2, 0)
+            while (enough := measure(in_flight, _PROBE_S)) >= _WORTH_ANOTHER_TRY * in_flight:
+                in_flight = enough
+        full, sent = points[-1], sum(len(point.samples) for point in points)
+        return Capacity(full.windows_per_s, full.windows_per_s * fmean(lengths_s), full.concurrency, sent)
 
     async def _describe(self, choice: EngineChoice) -> EngineFacts:
         _, config = await self._backend.channel.metadata_and_config(self.model)
@@ -164,7 +172,7 @@ class Engine:
         counts = {key: int(text) for key, text in given.items() if text.isdecimal()}
         weights = self._backend.capabilities.weights
         modelled = weights.startswith("modelled-")
-        if not modelled:  # a model of another's making has only Triton's own settings
+        if self._backend.layout and not self._backend.layout.extended:  # it has only Triton's own settings
             counts.setdefault("instances", sum(group.count for group in config.instance_group))
             counts.setdefault("batch", config.max_batch_size)
         runtime = self._embedded.runtime() if self._embedded else None

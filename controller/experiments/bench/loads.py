@@ -1,16 +1,20 @@
 """The loads that a benchmark sends: the user's scenario, or one written here to suit the engine."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import yaml
 
+from controller.core.jobs import WINDOW_AUDIO_S
 from controller.experiments.bench.rate_search import rounded
 from controller.experiments.load.process import locust_command
 from controller.experiments.scenario import Scenario, changed_scenario
 from controller.experiments.workload import Workload, draw_workload
+from controller.simulation.driver import Arrival
 
 # Seconds, share of the engine's capacity, and whether it is scored.
 _BURST = ((10, 0.9, False), (5, 0.55, True), (15, 1.4, True), (15, 0.55, True))
@@ -38,6 +42,12 @@ class Load:
         """The very requests that Locust will send."""
         return draw_workload(self.read(), self.seed)
 
+    def scored_arrivals(self) -> list[Arrival]:
+        return [arrival for arrival, scored in zip(*self.draw(), strict=True) if scored]
+
+    def windows_a_request(self) -> float:
+        return fmean(math.ceil(arrival.audio_s / WINDOW_AUDIO_S) for arrival in self.scored_arrivals())
+
     def command(self, host: str, model: str | None, rows: Path) -> list[str]:
         flags = {name: getattr(self, name) for name in ("seed", "rate", "durations", "arrivals", "audio")}
         return locust_command(host, self.scenario, rows, model=model, stream=True, **flags)
@@ -52,7 +62,7 @@ def write_burst(path: Path, capacity_per_s: float) -> None:
 
 def steady_load(like: Load, rate_per_s: float, span_s: float, folder: Path) -> Load:
     """Poisson arrivals at one rate, with the lengths and languages of the scored requests of `like`."""
-    arrivals = [arrival for arrival, scored in zip(*like.draw(), strict=True) if scored]
+    arrivals = like.scored_arrivals()
     languages = dict(Counter(arrival.traits.language or "en" for arrival in arrivals))
     phases = [_phase(span_s * _STEP_WARM_UP_SHARE, rate_per_s, False), _phase(span_s, rate_per_s, True)]
     scenario, durations = folder / "step.yaml", folder / "durations.csv"

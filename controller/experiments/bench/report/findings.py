@@ -83,6 +83,11 @@ def cautions(results: Results) -> Iterator[str]:
         f"under {_ENOUGH_FOR_P99} requests completed, so P99 is little more than the slowest one.": [
             run.label for run in runs if run.latency_s.count < _ENOUGH_FOR_P99
         ],
+        f"the highest rate is rough, as steps had under {_ENOUGH_FOR_P99} requests. Give a longer --step.": [
+            search.label
+            for search in results.searches
+            if min(step.requests for step in search.steps) < _ENOUGH_FOR_P99
+        ],
         "some recordings got no transcript, and their words count as errors.": [
             engine.label for engine in results.engines if engine.accuracy and engine.accuracy.failed
         ],
