@@ -27,8 +27,9 @@ class Step:
 
     @property
     def verdict(self) -> str:
-        faults = [f"misses {name}" for name in self.broken] + ["the backlog grows"] * (not self.kept_up)
-        return ", ".join(faults) or "holds"
+        faults = [f"broken: {', '.join(self.broken)}"] if self.broken else []
+        faults += [] if self.kept_up else ["the backlog grows"]
+        return "; ".join(faults) or "holds"
 
 
 @dataclass(slots=True)

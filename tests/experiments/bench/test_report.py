@@ -10,6 +10,7 @@ from controller.experiments.bench.rate_search import RateSearch, Step
 from controller.experiments.bench.report import render
 from controller.experiments.bench.report.chart import linear_axis, log_axis
 from controller.experiments.bench.results import EngineResults
+from controller.experiments.bench.usage import ProcessUse, Usage
 from tests.support.bench import record, results_of, row
 
 HOSTILE = '<script>alert("x")</script>{{7*7}}'
@@ -45,6 +46,12 @@ def test_doubts_come_before_the_figures():
     page = render(results_of(record([row(tick / 5, lag_s=0.5) for tick in range(50)], unseen=9)))
     header = page.partition("</header>")[0]
     assert all(words in header for words in ("law fails", "fell behind", "under 100 requests"))
+
+
+@pytest.mark.parametrize(("engine_cores", "warns"), [(1.8, False), (0.4, True)])
+def test_full_cpus_are_a_doubt_only_if_the_engine_did_not_get_them(engine_cores, warns):
+    run = replace(record([row(0)]), usage=Usage({"engine": ProcessUse(engine_cores, 1)}, 1.0, None))
+    assert ("nearly full" in render(results_of(run, modelled=False))) is warns
 
 
 def test_a_sweep_has_accuracy_and_memory_in_each_row_and_keeps_the_row_that_failed():

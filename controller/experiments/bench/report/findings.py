@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from controller.core.objectives import Objective
 from controller.experiments.bench.rate_search import RateSearch
+from controller.experiments.bench.record import Record
 from controller.experiments.bench.report.words import number, seconds, share
 from controller.experiments.bench.results import EngineResults, Results
 
 _ENOUGH_FOR_P99 = 100
 _BUSY_MACHINE_SHARE = 0.9
+_OTHER_WORK_SHARE = 0.3
 
 
 def headline(results: Results) -> str | None:
@@ -55,7 +57,6 @@ def cautions(results: Results) -> Iterator[str]:
     runs = results.runs
     if results.unfinished:
         yield f"This benchmark did not finish. {results.unfinished}"
-    is_modelled = any(engine.facts and engine.facts.modelled for engine in results.engines)
     labels_by_caution = {
         "cut short. Only requests that had ended are counted, which flatters it.": [
             run.label for run in runs if run.cut_short
@@ -75,10 +76,8 @@ def cautions(results: Results) -> Iterator[str]:
         "the engine had other work as the run began.": [
             run.label for run in runs if run.trouble.foreign_windows
         ],
-        "this machine's CPUs were nearly full, which can delay a modelled engine.": [
-            run.label
-            for run in runs
-            if is_modelled and (run.usage.machine_busy_share or 0) > _BUSY_MACHINE_SHARE
+        "this machine's CPUs were nearly full with other work than inference, which slows everything.": [
+            run.label for run in runs if _was_crowded(run, results)
         ],
         f"under {_ENOUGH_FOR_P99} requests completed, so P99 is little more than the slowest one.": [
             run.label for run in runs if run.latency_s.count < _ENOUGH_FOR_P99
@@ -100,3 +99,13 @@ def cautions(results: Results) -> Iterator[str]:
     for run in runs:
         for cause, count in run.trouble.causes.items():
             yield f"{run.label}: {count:,} not served: {cause}"
+
+
+def _was_crowded(run: Record, results: Results) -> bool:
+    """Real inference is meant to fill the CPUs, and only an embedded Triton's part of them is known."""
+    busy_share, facts = run.usage.machine_busy_share or 0, results.engines[0].facts
+    if busy_share <= _BUSY_MACHINE_SHARE or facts is None:
+        return False
+    if facts.modelled or (engine := run.usage.processes.get("engine")) is None:
+        return facts.modelled
+    return busy_share - engine.mean_cores / (results.machine.logical_cpus or 1) > _OTHER_WORK_SHARE
