@@ -17,7 +17,8 @@ def number(value: float | None, unit: str = "") -> str:
 
 
 def seconds(value_s: float) -> str:
-    return NOT_KNOWN if math.isnan(value_s) else f"{value_s:,.{2 if value_s < 10 else 1}f}\N{NO-BREAK SPACE}s"
+    decimals = 3 if 0 < value_s < 0.1 else 2 if value_s < 10 else 1
+    return NOT_KNOWN if math.isnan(value_s) else f"{value_s:,.{decimals}f}\N{NO-BREAK SPACE}s"
 
 
 def share(value: float | None) -> str:
