@@ -46,8 +46,8 @@ AMPLE = SlotsModel(slots=64, fixed_s=0.1, per_token_s=0.0)  # never the bottlene
 BUILT_IN = Policy.model_validate({"version": 1})
 SETUPS = {
     "direct": Policy.model_validate({"version": 1, "order": "fcfs", "in_flight": 10_000}),
-    "built-in objectives": BUILT_IN,
-    "the scenario's objectives": FILES.policy,
+    "built-in": BUILT_IN,
+    "scenario": FILES.policy,
 }
 
 
@@ -208,17 +208,17 @@ def main() -> int:
     parts = {part.__name__: part for part in (beside, hangover, listening)}
     parser = arguments(__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--seeds", type=int, nargs="+", default=REPORTED_SEEDS[:3])
-    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=REPORTED_SEEDS[:1])
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["direct", "built-in"])
     parser.add_argument(
         "--clips", type=float, default=0, help="uploaded clips a second, beside the long files"
     )
-    parser.add_argument("--seconds", type=float, default=90, help="of `hangover`")
+    parser.add_argument("--seconds", type=float, default=70, help="of `hangover`")
     parser.add_argument(
         "--streams",
         type=int,
         nargs="+",
-        default=[100, 50, 100, 300, 20, 50, 20, 150],
+        default=[100, 150, 20, 60],
         metavar="CHUNK_MS COUNT",
     )
     options = parser.parse_args()
