@@ -178,7 +178,7 @@ async def speak_all(url: str, audio: bytes, count: int, chunk_s: float, seconds:
 
 
 def listening(options: Namespace) -> Iterator[Verdict]:
-    """The daemon's whole process is counted: sockets, JSON, listening, resampling, queue and gRPC."""
+    """All of the daemon's own process is counted: sockets, JSON, listening, resampling, queue and gRPC."""
     clips = long_english(options.data)
     audio = b"".join(from_floats(soxr.resample(clip.samples(), 16_000, RATE_HZ)).tobytes() for clip in clips)
     policy = Policy.model_validate({"version": 1, "realtime": {"max_connections": 10_000}})
@@ -188,11 +188,10 @@ def listening(options: Namespace) -> Iterator[Verdict]:
         daemon_process(policy, triton.address, triton.model) as daemon,
     ):
         process = psutil.Process(daemon.child.process.pid)
-        family = [process, *process.children(recursive=True)]
         for chunk_ms, count in zip(options.streams[::2], options.streams[1::2], strict=True):
-            before_s = sum(sum(each.cpu_times()[:2]) for each in family)
+            before_s = sum(process.cpu_times()[:2])
             lags_s = uvloop.run(speak_all(daemon.url, audio, count, chunk_ms / 1000, 20))
-            share = (sum(sum(each.cpu_times()[:2]) for each in family) - before_s) / 20
+            share = (sum(process.cpu_times()[:2]) - before_s) / 20
             cells = (
                 str(count),
                 f"{share:.0%}",
