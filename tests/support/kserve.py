@@ -56,13 +56,15 @@ class Opened:
 
 
 @asynccontextmanager
-async def door_to(server, model, *, settings=None, max_tokens=None, after=(), access=None, **policy):
+async def door_to(
+    server, model, *, settings=None, max_tokens=None, after=(), access=None, api=None, **policy
+):
     """`after` has the addresses of replicas that come before `server`."""
     defaults = {"pinned_order": OrderName.SJF, "in_flight": 1}
     backends = [TritonBackend(each, model, max_tokens=max_tokens) for each in (*after, server.address)]
     dispatcher, ledger = Dispatcher(Settings(**defaults | (settings or {})), backends), Ledger()
     dispatcher.watchers.append(ledger)
-    services = Services(LivePolicy(Policy(version=1, grpc=policy, access=access)), dispatcher)
+    services = Services(LivePolicy(Policy(version=1, grpc=policy, access=access, api=api)), dispatcher)
     door = KServeDoor(services)
     try:
         await dispatcher.start()

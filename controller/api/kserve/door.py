@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -25,7 +26,7 @@ from controller.service.services import Services
 
 log = logging.getLogger(__name__)
 
-_GRPC_MAX_BYTES = 2**31 - 1
+_GRPC_MAX_INT = 2**31 - 1
 _MAX_PENDING_CALLS = 100_000  # a burst must reach the queue; gRPC would start to refuse it at 1,000
 _MAX_DETAILS_BYTES = 2000  # percent-encoded, they must fit the 8 KiB that a client accepts in headers
 
@@ -35,9 +36,11 @@ class KServeDoor:
         self._services = services
         self._passthrough = Passthrough(services.dispatcher, services.policy)
         self._router = Router(services, self._passthrough)
+        policy = services.policy.current
         options = {
-            "grpc.max_receive_message_length": min(services.policy.current.grpc.max_message, _GRPC_MAX_BYTES),
-            "grpc.max_send_message_length": _GRPC_MAX_BYTES,
+            "grpc.max_receive_message_length": min(policy.grpc.max_message, _GRPC_MAX_INT),
+            "grpc.max_send_message_length": _GRPC_MAX_INT,
+            "grpc.max_connection_idle_ms": min(math.ceil(1000 * policy.api.idle_timeout), _GRPC_MAX_INT),
             "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
             "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
             "grpc.so_reuseport": 0,  # or it would share a port that is in use, with Triton itself perhaps

@@ -22,6 +22,8 @@ from controller.service.failure import RequestError
 _MAX_OPEN = 1024
 _ERROR_TAG = b"\x0a"  # of a response's first field, `error_message`
 
+_Reply = list[bytes] | CallError  # a request's last responses, or what ends the whole stream
+
 
 class Stream:
     def __init__(self, router: Router, context: Any) -> None:
@@ -33,7 +35,7 @@ class Stream:
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._room = asyncio.Semaphore(_MAX_OPEN)
         self._tasks = asyncio.TaskGroup()
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering: set[asyncio.Task[Any]] = set()
         self._last_in_order: asyncio.Task[None] | None = None
         self._upstream: Any = None  # one stream for all other models, which keeps their sequences in order
 
@@ -84,7 +86,7 @@ class Stream:
             with self._recording_refusal(entry):
                 call = self._router.whisper_call(request, self._context, entry)
         except CallError as error:
-            await self._fail(request, error)
+            await self._reply(self._failure(request, error))
             return
         if call is None:
             await self._pass_on(content)
@@ -92,47 +94,54 @@ class Stream:
         await self._room.acquire()
         # Triton answers a model that is not decoupled in the order of its requests, and clients count on it.
         after = None if call.decoupled else self._last_in_order
-        task = self._start(self._answer(call, request, len(content), entry, after))
+        answering = self._start(self._answer(call, request, len(content), entry))
+        task = self._start(self._reply_in_turn(answering, after))
         task.add_done_callback(lambda _: self._room.release())
         self._last_in_order = task
 
-    async def _answer(
-        self, call: WhisperCall, request: Any, size_bytes: int, entry: Entry, after: asyncio.Task[None] | None
-    ) -> None:
+    async def _answer(self, call: WhisperCall, request: Any, size_bytes: int, entry: Entry) -> _Reply:
+        """The reply may wait long for its turn, outside grpc.max_memory, so it keeps none of the audio."""
         wants_marker = request.parameters.get(WANTS_FINAL_MARKER, service_pb2.InferParameter()).bool_param
-        failure = None
         try:
             with (
                 noting_the_end(entry),
                 self._services.intake.holding_message(entry.traits.tenant, size_bytes),
             ):
-                await call.run(self._context.time_remaining(), self._send)
+                await call.run(self._context.time_remaining(), self._send_partial)
         except CallError as error:
-            failure = error
+            return self._failure(request, error)
         finally:
             self._services.ledger.record(entry)
-        if after is not None:
-            await asyncio.wait([after])
-        if failure is not None:
-            await self._fail(request, failure)
-            return
+        responses = []
         if not call.answer_was_streamed:
             call.answer.parameters[IS_FINAL].bool_param = call.marker is None
-            self._send(call.answer)
+            responses.append(_encode(call.answer))
         if call.marker is not None and wants_marker:
-            self._send(call.marker)
+            responses.append(_encode(call.marker))
+        return responses
 
-    async def _fail(self, request: Any, error: CallError) -> None:
+    def _failure(self, request: Any, error: CallError) -> _Reply:
         if self._errors_close:
-            await self._outbox.join()
-            raise error
+            return CallError(error.status, error.trailers)  # without the traceback, which holds the audio
         response = service_pb2.ModelInferResponse(id=request.id, model_name=request.model_name)
         response.parameters[IS_FINAL].bool_param = True
-        self._send(response, error.status.details)
+        return [_encode(response, error.status.details)]
 
-    def _send(self, response: Any, error_message: str = "") -> None:
-        message = service_pb2.ModelStreamInferResponse(infer_response=response, error_message=error_message)
-        self._outbox.put_nowait(message.SerializeToString())
+    async def _reply_in_turn(self, answering: asyncio.Task[_Reply], after: asyncio.Task[None] | None) -> None:
+        reply = await answering
+        if after is not None:
+            await asyncio.wait([after])
+        await self._reply(reply)
+
+    async def _reply(self, reply: _Reply) -> None:
+        if isinstance(reply, CallError):
+            await self._outbox.join()
+            raise reply
+        for response in reply:
+            self._outbox.put_nowait(response)
+
+    def _send_partial(self, response: Any) -> None:
+        self._outbox.put_nowait(_encode(response))
 
     async def _write(self) -> None:
         while True:
@@ -155,11 +164,16 @@ class Stream:
         except grpc.RpcError as error:
             raise from_triton(status_of(error)) from None
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = self._tasks.create_task(work)
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
         return task
+
+
+def _encode(response: Any, error_message: str = "") -> bytes:
+    message = service_pb2.ModelStreamInferResponse(infer_response=response, error_message=error_message)
+    return bytes(message.SerializeToString())
 
 
 def _fit_to_show(content: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Keys, quotas, reloads and a changing fleet at the gRPC door."""
 
+import gc
 from types import SimpleNamespace
 
 import grpc
@@ -9,6 +10,7 @@ from tritonclient.grpc import service_pb2
 from controller.api.kserve.headers import headers_for_triton
 from controller.api.kserve.passthrough import HEALTH_CHECK
 from controller.api.kserve.status import ended_by
+from controller.api.kserve.whisper import WhisperCall
 from controller.backends.triton_relay import Status
 from controller.core.outcome import Outcome
 from controller.policy import Policy
@@ -88,6 +90,32 @@ async def test_with_no_replica_left_it_is_unready_and_unavailable(server):
         assert not (await door.stub.ServerReady(service_pb2.ServerReadyRequest())).ready
         assert await code_of(door.stub.ModelInfer(CLIP)) == "UNAVAILABLE"
         assert await code_of(door.stub.ServerMetadata(service_pb2.ServerMetadataRequest())) == "UNAVAILABLE"
+
+
+@pytest.mark.triton
+async def test_a_refusal_that_waits_its_turn_on_a_stream_does_not_keep_the_audio(server, engine):
+    async with door_to(server, "infer_bls", access=ACCESS) as door:
+        engine.hold()
+        stream = door.stub.ModelStreamInfer(metadata=APP)
+        for _ in range(6):
+            await stream.write(CLIP)
+        await until(lambda: len(door.ended) == 5)
+        gc.collect()
+        kept = sum(type(each) is WhisperCall for each in gc.get_objects())
+        engine.release()
+        refused = ["quota" in (await stream.read()).error_message for _ in range(6)]
+    assert (kept, refused) == (1, [False] + [True] * 5)
+
+
+@pytest.mark.triton
+async def test_an_idle_connection_is_closed_and_its_client_connects_again(server):
+    async with (
+        door_to(server, "infer_bls", api={"idle_timeout": "1s"}) as door,
+        grpc.aio.insecure_channel(door.address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        await channel.unary_unary(HEALTH_CHECK)(b"")
+        await until(lambda: channel.get_state() is grpc.ChannelConnectivity.IDLE, 30)
+        assert await channel.unary_unary(HEALTH_CHECK)(b"") == b"\x08\x01"
 
 
 def test_a_clients_key_is_not_sent_on():
