@@ -8,6 +8,7 @@ import pytest
 from controller.backends.embedded.models import embedded_timed
 from controller.backends.triton import TritonBackend
 from controller.core.outcome import Outcome
+from controller.policy import Policy
 from controller.simulation.engines import SlotsModel
 from tests.support.fake_backend import until
 from tests.support.quitters import SECTIONS, quit_at_random, spool_files
@@ -25,7 +26,7 @@ def triton():
 
 async def test_a_thousand_clients_that_hang_up_or_stall_leave_nothing_behind(triton):
     backend = TritonBackend(triton.address, triton.model)
-    async with served(backend, settings={"in_flight": 2}, **SECTIONS) as app:
+    async with served(backend, settings={"in_flight": 2}) as app:
         entries, scheduler = [], app.dispatcher.scheduler
         app.services.ledger.listeners.append(entries.append)
         await app.transcribe(wav(say(2), container="FLAC"), language="en")
@@ -39,6 +40,7 @@ async def test_a_thousand_clients_that_hang_up_or_stall_leave_nothing_behind(tri
             }
 
         before, tasks, descriptors = held(), len(asyncio.all_tasks()), psutil.Process().num_fds()
+        app.services.policy.replace(Policy(version=1, **SECTIONS))  # its short times are for these alone
         quitting = asyncio.create_task(quit_at_random(app.port, 1000, seed=7, spread_s=2))
         most = before
         while not quitting.done():
@@ -46,6 +48,7 @@ async def test_a_thousand_clients_that_hang_up_or_stall_leave_nothing_behind(tri
             await asyncio.wait([quitting], timeout=0.1)
         await until(lambda: held() == before and len(asyncio.all_tasks()) <= tasks, 30)
         await until(lambda: psutil.Process().num_fds() <= descriptors)
+        app.services.policy.replace(Policy(version=1))
         assert (await app.transcribe(wav(say(2)), language="en")).text
 
     assert all(most[name] > before[name] for name in before), most

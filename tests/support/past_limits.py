@@ -6,6 +6,7 @@ import gzip
 import itertools
 import json
 import re
+import signal
 import struct
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -19,28 +20,29 @@ import psutil
 from controller.backends.embedded.models import embedded_timed
 from controller.simulation.engines import SlotsModel
 from tests.support.daemon_process import daemon_process
+from tests.support.fake_backend import until
 from tests.support.kserve import request, stub_at
 from tests.support.raw_http import answer_to, connected, form, head, upload
 from tests.support.sounds import say, wav
 
 MIB = 2**20
 MEMORY_CAP_BYTES = 256 * MIB  # beyond what it has once it is ready
-WAIT_S = 1.5  # of the limits that are times
-POLICY = f"""
+WAIT_S = 0.3  # each limit that is a time is this short only in its own case, so a slow machine trips no other
+POLICY = """
 order: fcfs
 in_flight: 1
-max_wait: {2 * WAIT_S}s
-queue: {{max_requests: 3, max_audio: 20m}}
-audio: {{max_upload: 32MiB, max_duration: 15m, decode_threads: 2}}
-api: {{upload_stall: {WAIT_S}s, idle_timeout: {WAIT_S}s, max_idle_connections: 50}}
-uploads: {{max_open: 12, max_memory: 128KiB, max_spool: 64MiB}}
-grpc: {{max_message: 8MiB, max_memory: 4MiB}}
-realtime: {{max_connections: 1, max_buffered: 30s}}
+max_wait: 120s
+queue: {max_requests: 3, max_audio: 20m}
+audio: {max_upload: 32MiB, max_duration: 15m, decode_threads: 2}
+api: {upload_stall: 120s, idle_timeout: 120s, max_idle_connections: 50}
+uploads: {max_open: 12, max_memory: 128KiB, max_spool: 64MiB}
+grpc: {max_message: 8MiB, max_memory: 4MiB}
+realtime: {max_connections: 1, max_buffered: 30s}
 access:
   tenant_header: X-Tenant
   tenants:
-    - {{name: single, max_requests: 1}}
-    - {{name: brief, audio_per_minute: 0.1s}}
+    - {name: single, max_requests: 1}
+    - {name: brief, audio_per_minute: 0.1s}
 """
 CLIP = wav(say(2))
 calm = AsyncExitStack  # the state of a daemon with nothing else to do
@@ -117,21 +119,22 @@ def _busy_daemon(trial):
     clip, held = partial(upload, CLIP, language="en"), trial.holding
     single, brief, full = {"X-Tenant": "single"}, {"X-Tenant": "brief"}, (429, "queue_full")
     quota, stalled = (429, "quota_exceeded"), (408, "upload_stalled")
+    short_stall = partial(trial.shortening, "upload_stall")
     ten_minutes = upload(wav(np.tile(say(2, rate_hz=4000), 610), 4000), language="ko")
     for limit, due, state, content, wait_s in [
         ("queue.max_requests", full, partial(held, 3), head(MIB), 0),
         ("queue.max_audio", full, partial(held, 1, ten_minutes), ten_minutes, 0),
-        ("max_wait", (503, "queue_timeout"), partial(held, 1), clip(), 2 * WAIT_S),
+        ("max_wait", (503, "queue_timeout"), trial.holding_impatiently, clip(), WAIT_S),
         ("a deadline", (429, "deadline_unreachable"), calm, clip({"X-Shortcue-Timeout": "0.000001"}), 0),
         ("a tenant's max_requests", quota, partial(held, 1, _slow(single)), head(MIB, single), 0),
         ("a tenant's audio_per_minute", quota, partial(trial.after, clip(brief)), head(MIB, brief), 0),
         ("uploads.max_open", (429, "too_many_uploads"), partial(trial.stalling, 8, head(MIB)), clip(), 0),
         ("uploads.max_spool", (429, "spool_full"), trial.spooling, head(30 * MIB), 0),
-        ("api.upload_stall", stalled, calm, clip()[:-100], WAIT_S),
-        ("api.idle_timeout", None, calm, b"POST / HT", WAIT_S),
+        ("api.upload_stall", stalled, short_stall, clip()[:-100], WAIT_S),
+        ("api.idle_timeout", None, partial(trial.shortening, "idle_timeout"), b"POST / HT", WAIT_S),
     ]:
         yield limit, due, state, partial(trial.send, content), wait_s
-    yield "uploads.min_rate", stalled, calm, trial.drip, WAIT_S
+    yield "uploads.min_rate", stalled, short_stall, trial.drip, WAIT_S
     yield "api.max_idle_connections", None, calm, trial.crowd_out, 0
 
 
@@ -155,6 +158,7 @@ def _endless_file():
 
 class _Trial:
     def __init__(self, daemon):
+        self._daemon = daemon
         self._url = daemon.url
         self._port = int(daemon.url.rpartition(":")[2])
         self._grpc_address = re.search(r"gRPC[^\n]* on (127\S+)", daemon.log)[1]
@@ -164,6 +168,23 @@ class _Trial:
         async with aiohttp.ClientSession(self._url) as http:
             while (await (await http.get("/status")).json())["open_requests"] != count:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
+
+    @asynccontextmanager
+    async def shortening(self, key):
+        await self._reload(POLICY.replace(f"{key}: 120s", f"{key}: {WAIT_S}s"))
+        yield
+        await self._reload(POLICY)
+
+    async def _reload(self, policy):
+        daemon, reloads = self._daemon, self._daemon.log.count("reloaded")
+        (daemon.folder / "policy.yaml").write_text(f"version: 1{policy}", encoding="utf-8")
+        daemon.process.send_signal(signal.SIGHUP)
+        await until(lambda: daemon.log.count("reloaded") > reloads, 30)
+
+    @asynccontextmanager
+    async def holding_impatiently(self):
+        async with self.holding(1), self.shortening("max_wait"):
+            yield
 
     @asynccontextmanager
     async def stalling(self, count, content):
