@@ -1,6 +1,7 @@
 """Bounds HTTP connections outside their requests: those that idle, stall in their headers, or do not read.
 
-aiohttp has no hook for these, so this extends its server and its protocol.
+aiohttp has no hook for these, so this extends its server and its protocol, through three private names:
+`_make_server`, `_request_count` and `_messages`. tests/api/test_backpressure.py fails if one of them goes.
 """
 
 import asyncio
@@ -102,7 +103,7 @@ class _Connection(web.RequestHandler):
             self._socket.abort()
 
     def drop_in_time(self) -> asyncio.TimerHandle:
-        return self._loop.call_later(self._server.policy.current.api.idle_timeout, self.drop)
+        return asyncio.get_running_loop().call_later(self._server.policy.current.api.idle_timeout, self.drop)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)

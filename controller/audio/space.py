@@ -20,6 +20,9 @@ class Space:
     async def wait_to_decode(self, decoded_bytes: int, audio_s: float, *, long: bool) -> None:
         """Return with that memory taken, or raise."""
 
+    def stop_waiting(self, ending: Exception) -> None:
+        """Make that wait raise `ending`, whether it has begun or not."""
+
     def decoded(self, decoded_bytes: int) -> None:
         """Say what a clip came to."""
 

@@ -25,17 +25,22 @@ class Allowance:
         self.total = 0
         self.used = 0
         self._used_by: Counter[str] = Counter()
-        self._set_aside: dict[str, float] = {}
+        self._set_aside: dict[str, int] = {}
         self._waiters: dict[str, list[_Waiter]] = {}  # each tenant's, smallest first
         self._serials = count()
 
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self._waiters.values()))
+
     def reconfigure(self, total: int, weights: Mapping[str, float]) -> None:
         self.total = total
-        all_weights = sum(weights.values())
-        self._set_aside = {tenant: total / 2 * weight / all_weights for tenant, weight in weights.items()}
+        # Rounded down: a fraction of a place is no use to its tenant, and would keep another out.
+        shares = 2 * sum(weights.values())
+        self._set_aside = {tenant: int(total * weight / shares) for tenant, weight in weights.items()}
         self._wake()
 
-    def reach(self, tenant: str) -> float:
+    def reach(self, tenant: str) -> int:
         """The most that it could ever hold."""
         return self.total - sum(part for other, part in self._set_aside.items() if other != tenant)
 
@@ -43,9 +48,7 @@ class Allowance:
         if amount <= 0 or self.used + amount <= self.total / 2:
             return True
         kept_free = sum(
-            max(0.0, part - self._used_by[other])
-            for other, part in self._set_aside.items()
-            if other != tenant
+            max(0, part - self._used_by[other]) for other, part in self._set_aside.items() if other != tenant
         )
         return self.used + amount + kept_free <= self.total
 
@@ -55,24 +58,27 @@ class Allowance:
         if amount < 0 and self._waiters:
             self._wake()
 
-    async def wait(self, claim: "Claim", amount: int, rank: float) -> None:
-        """Return once the claim, which was empty, holds `amount`."""
+    def wait(self, claim: "Claim", amount: int, rank: float) -> asyncio.Future[None]:
+        """Done once the claim, which was empty, holds `amount`. Ended any other way, it is given nothing."""
         waiter = _Waiter(amount, rank, next(self._serials), claim, asyncio.get_running_loop().create_future())
-        line = self._waiters.setdefault(claim.tenant, [])
-        insort(line, waiter)
+        insort(self._waiters.setdefault(claim.tenant, []), waiter)
+        waiter.turn.add_done_callback(lambda _: self._forget(waiter))
         self._wake()
-        try:
-            await asyncio.shield(waiter.turn)
-        finally:
-            if not waiter.turn.done():
-                del line[bisect_left(line, waiter)]
-                self._wake()
+        return waiter.turn
+
+    def _forget(self, waiter: _Waiter) -> None:
+        line = self._waiters.get(waiter.claim.tenant, [])
+        place = bisect_left(line, waiter)
+        if line[place : place + 1] == [waiter]:
+            del line[place]
+            self._wake()
 
     def _wake(self) -> None:
         for tenant in sorted(self._waiters, key=self._fullness):
             line = self._waiters[tenant]
-            while line and line[0].claim.try_to_hold(line[0].amount):
-                line.pop(0).turn.set_result(None)
+            while line and (line[0].turn.done() or line[0].claim.try_to_hold(line[0].amount)):
+                if not (turn := line.pop(0).turn).done():
+                    turn.set_result(None)
             if not line:
                 del self._waiters[tenant]
 

@@ -102,6 +102,8 @@ class Lease(Space):
         self._spool = Claim(intake.spool, tenant)
         self._clip = Claim(intake.clips, tenant)
         self._long = Claim(intake.long_recordings, tenant)
+        self._turn: asyncio.Future[None] | None = None
+        self._ending: Exception | None = None
 
     def expect(self, encoded_bytes: int) -> None:
         """Refuse a file by its stated size. Nothing is taken for it, since it may never come."""
@@ -132,12 +134,21 @@ class Lease(Space):
     async def wait_to_decode(self, decoded_bytes: int, audio_s: float, *, long: bool) -> None:
         allowance, claim = self._decoding(long)
         max_wait_s = self._intake.policy.current.max_wait
+        if self._ending:
+            raise self._ending
+        self._turn = allowance.wait(claim, min(decoded_bytes, allowance.total // 2), audio_s)
         try:
             async with asyncio.timeout(max_wait_s):
-                await allowance.wait(claim, min(decoded_bytes, allowance.total // 2), audio_s)
+                await self._turn
         except TimeoutError:
             message = f"The request waited {format_duration(max_wait_s)} to be decoded (uploads.max_decoded)."
             raise RequestError(Outcome.EXPIRED, message, retry_after_s=_RETRY_AFTER_S[1]) from None
+
+    def stop_waiting(self, ending: Exception) -> None:
+        self._ending = ending
+        if self._turn and not self._turn.done():
+            self._turn.set_exception(ending)
+            self._turn.exception()  # its task may have been cancelled, and asyncio would log it
 
     def decoded(self, decoded_bytes: int) -> None:
         self._clip.hold(decoded_bytes)

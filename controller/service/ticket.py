@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from controller.backends.backend import WindowQuery, WindowReply
@@ -29,6 +30,7 @@ class Ticket:
         self.request = request
         self.calls: dict[Window, asyncio.Task[WindowReply]] = {}  # its windows in flight
         self.retries = 0  # times that one of its windows was sent again after a fault
+        self.on_close: Callable[[RequestError], None] = lambda _: None  # for a wait outside the queue
         self._dispatcher = dispatcher
         self._unanswered: set[asyncio.Future[WindowReply]] = set()
         self._has_room = asyncio.Event()
@@ -97,6 +99,7 @@ class Ticket:
         """Wake whoever still waits on this request."""
         self._tick()
         self._error = error
+        self.on_close(error)
         self._has_room.set()
         while self._unanswered:
             future = self._unanswered.pop()

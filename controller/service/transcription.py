@@ -104,6 +104,7 @@ class Transcriber:
                 arrived_s=entry.stages.captured_s,
                 during_drain=True,
             ) as ticket:
+                ticket.on_close = recording.space.stop_waiting
                 entry.follow(ticket)
                 entry.stages.enter(Stage.PREPROCESSING)
                 transcription = Transcription(self, reader, ticket, options, entry.stages)

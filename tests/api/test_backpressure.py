@@ -10,9 +10,10 @@ import pytest
 
 from controller.api.deadline import patience_of
 from controller.backends.backend import WindowReply
+from controller.policy import Policy
 from controller.service.invalid import InvalidRequestError
 from tests.support.fake_backend import FakeBackend, until
-from tests.support.raw_http import answer_to, connected, head, upload
+from tests.support.raw_http import answer_to, connected, form, head, upload
 from tests.support.served import served
 from tests.support.sounds import say, script, wav
 from tests.support.tone_model import tone_model
@@ -40,7 +41,7 @@ async def test_a_full_queue_is_refused_unread_and_the_sdk_sees_the_429():
     ("uploads", "begun", "count", "code"),
     [
         ({"max_open": 8}, head(MIB), 6, "too_many_uploads"),
-        ({"max_spool": "17MiB", "max_memory": 1}, upload(bytes(4 * MIB))[: 3 * MIB], 4, "spool_full"),
+        ({"max_spool": "17MiB", "max_memory": 1}, upload(bytes(12 * MIB))[:-100], 1, "spool_full"),
     ],
     ids=["uploads", "spool"],
 )
@@ -79,14 +80,48 @@ async def test_the_wait_to_be_decoded_ends_at_max_wait():
         assert await answer_to(app.port, upload(CLIP)) == (503, "queue_timeout")
 
 
+@pytest.mark.parametrize("content", [CLIP, LONG], ids=["clip", "long"])
+async def test_a_request_that_ends_while_it_waits_to_be_decoded_is_told_at_once(content):
+    async with served(FakeBackend(), max_wait="1h") as app:
+        intake = app.services.intake
+        full = intake.clips if content is CLIP else intake.long_recordings
+        full.add("default", full.total)
+        async with asyncio.timeout(30), connected(app.port, upload(content)) as client:
+            await until(lambda: full.waiting)
+            await app.dispatcher.drain(0)
+            assert await client.answer() == (503, "unavailable")
+        full.add("default", -full.total)
+        await until(lambda: not any(intake.usage().values()))
+
+
+async def test_a_form_may_not_open_with_endless_lines():
+    """Like the next, this fails if aiohttp renames the private part that the bound rests on."""
+    async with served(FakeBackend()) as app:
+        for lines, answer in [(2, (200, None)), (1000, (400, "invalid_form"))]:
+            body = b"\r\n" * lines + form(CLIP)
+            assert await answer_to(app.port, head(len(body)) + body) == answer
+
+
+async def test_headers_may_not_go_on_and_idle_connections_may_not_pile_up():
+    async with served(FakeBackend(), api={"max_idle_connections": 1}) as app, asyncio.timeout(30):
+        endless = head(1, {f"x{n}": "x" * 8000 for n in range(10)})[:-2]
+        assert await answer_to(app.port, endless) == (431, None)
+        async with connected(app.port) as older, connected(app.port):
+            assert await older.answer() is None
+
+
 async def test_a_stream_that_is_not_read_loses_its_place():
     words = np.random.default_rng(0).integers(97, 123, 4 * MIB, np.uint8).tobytes().decode()
     backend = FakeBackend(lambda _: WindowReply(words, tokens=10, language="en"))
-    async with served(backend, api={"idle_timeout": "0.5s"}) as app:
+    async with served(backend) as app:
         entries = []
+        backend.gate.clear()
         app.services.ledger.listeners.append(entries.append)
         with socket.create_connection(("127.0.0.1", app.port)) as client:
             await asyncio.to_thread(client.sendall, upload(CLIP, stream="true"))
+            await until(lambda: backend.in_flight)
+            app.services.policy.replace(Policy(version=1, api={"idle_timeout": "50ms"}))
+            backend.gate.set()
             await until(lambda: entries, 30)
         assert (entries[0].status, app.dispatcher.scheduler.open_requests) == (499, 0)
 
