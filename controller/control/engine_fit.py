@@ -34,7 +34,7 @@ _SPELL_WINDOWS = (200, 1200)  # the least and the most
 _QUIET_PERCENTILE = 5
 _LEAST_TIME_S = 1e-6
 _OUTLIER = 0.3  # an error past this share counts for less and less: a pause, or a neighbour that failed
-_SHARED_LUCK = 0.7  # of a window's error, which the next one inherits through the queue
+_OWN_LUCK = 0.3  # of the error of a window that did not queue; it shares the rest with the one before
 _SOME_EVIDENCE, _CLEAR_EVIDENCE = 4.0, 15.0
 _LEAST_GAIN = 1.02  # no real engine is quite any model, so much evidence for a tiny gain means nothing
 _MOST_ROUNDS = 10
@@ -69,6 +69,7 @@ class _Count(NamedTuple):
 class _Line(NamedTuple):
     times_s: _Floats
     scales_s: _Floats  # how long each would have to be, to make up a usual window's time in service alone
+    service_s: _Floats  # what it gives each scored window
     error: float
     scatter: float  # of the times in service, as a share of them
 
@@ -87,13 +88,17 @@ def fit_engine(windows: Table) -> TracedEngine:
     ) -> EngineModel:
         return BatchingModel(step_s, per_window_s, start_s, most, 0.0, network_s)
 
-    model, error = _tuned(blocking, _regress(sample, slots.at_once, batching=False), sample)
-    line = _regress(sample, batch.at_once, batching=True)
+    plain, line = (
+        _regress(sample, slots.at_once, batching=False),
+        _regress(sample, batch.at_once, batching=True),
+    )
+    service_s = min(plain, line, key=lambda each: each.error).service_s
+    model, error = _tuned(blocking, plain, service_s, sample)
     # From the simplest up, since a parameter more always fits a little better.
     for most in [_BATCH_HEADROOM * peak] * (peak > 2) + [batch.at_once] * (
         batch.filled and batch.at_once > 1
     ):
-        richer, richer_error = _tuned(partial(batching, most), line, sample)
+        richer, richer_error = _tuned(partial(batching, most), line, service_s, sample)
         if _clearly_less(richer_error, error, sample):
             model, error = richer, richer_error
 
@@ -183,7 +188,7 @@ def _regress(sample: _Sample, count: int, *, batching: bool) -> _Line:
     if not batching and travelled.all():  # nothing tells the network's time from the engine's
         times_s[:2] = 0.0, times_s[:2].sum()
     scales_s = max(np.median(service_s), 1e-3) / np.maximum(design.mean(axis=0), 1.0)
-    return _Line(times_s, scales_s, _size(errors_s / latency_s), float(scatter))
+    return _Line(times_s, scales_s, design @ times_s, _size(errors_s / latency_s), float(scatter))
 
 
 def _time_served(began_s: _Floats, ended_s: _Floats, until_s: _Floats) -> _Floats:
@@ -209,15 +214,21 @@ def _count(sample: _Sample, peak: int, *, batching: bool) -> _Count:
     return _Count(least, _clearly_less(error(best), error(peak), sample))
 
 
-def _tuned(build: Callable[..., EngineModel], line: _Line, sample: _Sample) -> tuple[EngineModel, float]:
+def _tuned(
+    build: Callable[..., EngineModel], line: _Line, service_s: _Floats, sample: _Sample
+) -> tuple[EngineModel, float]:
     """Gauss-Newton from the regression's times. Latency jumps at fine steps, so slopes are taken widely."""
     scales_s = line.scales_s
 
+    # A queue hands each error on to the next window, so what is new in one is set against its service.
+    latency_s = sample.latency_s[sample.scored]
+    service_s = np.clip(service_s, 1e-4, latency_s)[1:]
+    inherited = 1 - _OWN_LUCK * service_s / latency_s[1:]
+
     def errors(shares: _Floats) -> _Floats:
-        replayed_s = _replayed_s(build(*(shares * scales_s).tolist()), sample)
-        logs = np.log(replayed_s / sample.latency_s)[sample.scored]
+        errors_s = _replayed_s(build(*(shares * scales_s).tolist()), sample)[sample.scored] - latency_s
         # Under a long queue the network's time is barely seen, and it is more likely short.
-        return np.append(logs[1:] - _SHARED_LUCK * logs[:-1], _NETWORK_DOUBT * shares[0])
+        return np.append((errors_s[1:] - inherited * errors_s[:-1]) / service_s, _NETWORK_DOUBT * shares[0])
 
     shares = np.maximum(line.times_s / scales_s, _LEAST_SHARE)
     found = errors(shares)
