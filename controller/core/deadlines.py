@@ -21,6 +21,8 @@ _MARGIN = 0.12  # of the traffic that the objective could leave out
 _SIZES_KEPT = 500
 _SERVICE_SHARE = 0.55  # of the tightest allowance, which leaves the rest for waiting
 _LOAD_MEMORY_S = 3.0
+_SPENT_MEMORY_REQUESTS = 20
+_LEAST_SERVICE_LEFT = 0.5
 
 
 class _Cheapest:
@@ -58,6 +60,7 @@ class Deadlines:
         self._tight_window = _Cheapest(_HURRIED_SHARE)
         self._tight_windows = self._tight_tokens = 0.0  # arrivals of the last few seconds, decayed
         self._tight_at_s = -math.inf
+        self._tight_spent_s = 0.0  # the recent mean
 
     def __copy__(self) -> "Deadlines":
         """A copy with a history of its own, for the planner to play with."""
@@ -100,13 +103,17 @@ class Deadlines:
     def hurry(self) -> Hurry | None:
         if self._tight_window.tokens == math.inf:
             return None
-        return Hurry(self._tight_window.tokens, _SERVICE_SHARE * self._tightest.within_s)
+        # What went before admission comes out of service: the wait for a slot does not shrink by itself.
+        service_s = _SERVICE_SHARE * self._tightest.within_s
+        left = max(_LEAST_SERVICE_LEFT, 1 - self._tight_spent_s / service_s)
+        return Hurry(self._tight_window.tokens, left * service_s, left)
 
     def _count_tight(self, request: Request) -> None:
         kept = math.exp(min(0.0, self._tight_at_s - request.arrived_s) / _LOAD_MEMORY_S)
         self._tight_windows = self._tight_windows * kept + request.windows_left
         self._tight_tokens = self._tight_tokens * kept + request.tokens
         self._tight_at_s = max(self._tight_at_s, request.arrived_s)
+        self._tight_spent_s += (request.spent_s - self._tight_spent_s) / _SPENT_MEMORY_REQUESTS
         self._tight_window.add(request.window_tokens)
 
 

@@ -27,6 +27,7 @@ class Request:
     traits: Traits = field(default_factory=Traits)
     client_deadline_s: float = math.inf  # past this its client no longer wants the answer
 
+    spent_s: float = 0.0  # of its allowance when it was admitted, such as a live utterance's hangover
     serial: int = 0  # order of admission, which breaks every tie
     ready: deque[Window] = field(default_factory=deque)
     dispatched_audio_s: float = 0.0

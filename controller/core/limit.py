@@ -43,6 +43,7 @@ class Hurry(NamedTuple):
 
     tokens: float
     service_s: float
+    left: float = 1.0  # the share of the usual time that this is; below 1 the limit may be cut deeper
 
 
 class LearnedLimit:
@@ -69,7 +70,7 @@ class LearnedLimit:
             self._left_to_probe = LIGHT_SAMPLES_NEEDED
         if hurry is not None:
             service_s = fit.model.latency_s(hurry.tokens, self.centre, fit.tokens)
-            floor = min(_HURRY_CUT * ceiling, fit.model.knee + 1)
+            floor = min(_HURRY_CUT * (1 + hurry.left) / 2 * ceiling, fit.model.knee + 1)
             ceiling = min(ceiling, max(floor, self.centre * hurry.service_s / service_s))
 
         one_slow_slot = fit.model.knee == 1 and fit.model.cost_s(fit.tokens, 1) > _SLOW_SLOT_S

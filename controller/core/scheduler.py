@@ -118,7 +118,7 @@ class Scheduler:
             return False
         self._admitted += 1
         self.occupancy.add(request)
-        request.serial = self._admitted
+        request.serial, request.spent_s = self._admitted, max(0.0, now - request.arrived_s)
         return True
 
     def offer(self, window: Window, now: float) -> None:
