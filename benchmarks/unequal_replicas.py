@@ -8,11 +8,12 @@ from benchmarks.verdicts import at_least, at_most, report
 from controller.simulation.engines import BatchingModel, SlotsModel
 from tests.support.fleet import capacity_per_s, daemon_before, fleet, load_through, rate_per_s
 
+# Slow enough that one core also carries the four servers, the daemon and its clients.
 ENGINES = (
-    SlotsModel(slots=1, fixed_s=0.3, per_token_s=0.01),
-    SlotsModel(slots=2, fixed_s=0.2, per_token_s=0.008),
-    SlotsModel(slots=8, fixed_s=0.3, per_token_s=0.01),
-    BatchingModel(step_s=0.015, step_per_window_s=0.001, start_s=0.02, max_batch=16),
+    SlotsModel(slots=1, fixed_s=0.6, per_token_s=0.02),
+    SlotsModel(slots=2, fixed_s=0.4, per_token_s=0.016),
+    SlotsModel(slots=8, fixed_s=0.6, per_token_s=0.02),
+    BatchingModel(step_s=0.03, step_per_window_s=0.002, start_s=0.04, max_batch=16),
 )
 CLIENTS_ALONE = 24  # more than any of them serves at once
 CLIENTS = 80
@@ -34,5 +35,5 @@ async def measure(span_s):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=40, help="of each measurement")
     sys.exit(report("Four unequal replicas", asyncio.run(measure(parser.parse_args().seconds))))

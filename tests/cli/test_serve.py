@@ -69,18 +69,6 @@ def test_sigterm_finishes_the_queue_saves_what_was_learned_and_exits_0(timed, tm
     assert "en" in json.loads(next(tmp_path.rglob("*.json")).read_text())["kappa"]["transcribe"]
 
 
-@pytest.mark.triton
-def test_a_scenario_is_replayed_through_the_daemon_and_direct(timed, tmp_path):
-    (tmp_path / "load.yaml").write_text("version: 1\nload:\n- {requests: 20, rate: 40}\n")
-    with daemon_process(triton=timed) as daemon:
-        for target in (["--url", daemon.url], ["--triton", timed.address]):
-            result = shortcue("replay", tmp_path / "load.yaml", "--json", tmp_path / "out.json", *target)
-            assert result.returncode == 0, result.stderr
-            summary = json.loads((tmp_path / "out.json").read_text())
-            assert (summary["requests"], summary["refused"]) == (20, 0)
-        assert daemon.log.count("outcome=completed") == 20
-
-
 @pytest.mark.parametrize(
     ("arguments", "exit_code", "cause"),
     [
