@@ -1,0 +1,148 @@
+"""shortcue against what its users could run instead, live on real Triton: see docs/comparison.md."""
+
+import argparse
+import functools
+import statistics
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+from benchmarks.rivals_setups import Entrant, started
+from benchmarks.rivals_tuning import RIVALS, TUNED, describe, scenario_file
+from benchmarks.verdicts import REPORTED_SEEDS, Verdict, at_most, report
+from controller.backends.embedded.environment import prepare_environment
+from controller.backends.embedded.models import Tuning, timed_model, whisper_model
+from controller.experiments.load.process import run_locust
+from controller.experiments.load.rows import Row, summarise_rows
+from controller.experiments.scenario import Scenario, load_scenario
+from controller.experiments.summary import percentile
+from controller.experiments.tables import print_table, seconds
+
+MISS_RATIO_TARGETS = {"wav": 0.6, "mixed": 0.5}
+REFUSE_AFTER_S = 10.0  # drift's loosest objective
+
+
+def entrants(scenario: Scenario, options: argparse.Namespace) -> Iterator[Entrant]:
+    tuned = dict(zip(RIVALS, TUNED[scenario.engine_name, scenario.name], strict=True))
+    yield Entrant("direct")
+    yield Entrant("priority", knobs=tuned["priority"])
+    for codecs in ("wav", "mixed"):
+        knobs = tuned[f"haproxy {codecs}"]
+        for limit in options.limits or [knobs.limit]:
+            yield Entrant("haproxy", codecs, knobs._replace(limit=limit))
+        yield Entrant("shortcue", codecs)
+    if options.refusing:
+        yield Entrant("haproxy", "wav", tuned["haproxy wav"], REFUSE_AFTER_S)
+        yield Entrant("shortcue", "wav", None, REFUSE_AFTER_S)
+
+
+def race(file: str, seed: int, field: Sequence[Entrant], options: argparse.Namespace) -> list[list[Row]]:
+    """Modelled engines sleep, so they run at once, out of step to spread the bursts. Whisper takes turns."""
+    scenario, environment = load_scenario(file), prepare_environment()
+    if options.whisper:
+        model, turn = whisper_model(options.whisper, environment, Tuning()), threading.Lock()
+    else:
+        model, turn = timed_model(scenario.engine, seed=seed, kappa=scenario.kappa), nullcontext()
+    all_up = threading.Barrier(len(field))
+
+    def run(place: int, entrant: Entrant) -> list[Row]:
+        path = options.rows / f"{scenario.engine_name}-{scenario.name}-{seed}-{entrant.name}.csv"
+        try:
+            with started(entrant, model, environment, scenario.policy) as (host, flags):
+                all_up.wait()
+                time.sleep(0 if options.whisper else place * options.stagger)
+                with turn:
+                    return run_locust(host, file, path, seed=seed, audio=options.audio, **flags)
+        except threading.BrokenBarrierError:
+            return []  # the one that broke it raises the cause
+        except BaseException:
+            all_up.abort()
+            raise
+
+    with ThreadPoolExecutor(len(field)) as pool:
+        return list(pool.map(run, range(len(field)), field))
+
+
+def show(scenario: Scenario, title: str, runs: dict[Entrant, list[list[Row]]]) -> dict[Entrant, float]:
+    """Print the means over the seeds, and return the miss rates."""
+    lines, miss_rates = [], {}
+    for entrant, seeds in runs.items():
+        summaries = [summarise_rows(rows, scenario.settings.objectives) for rows in seeds]
+        mean = functools.partial(_mean, summaries)
+        rows = [row for rows in seeds for row in rows if row.scored]
+        done = [row for row in rows if row.outcome == "completed"]
+        miss_rates[entrant] = mean("miss_rate")
+        lines.append(
+            (
+                entrant.name,
+                describe(entrant.knobs) if entrant.knobs else "",
+                *(seconds(mean(field)) for field in ("p50_s", "p90_s", "p99_s", "max_s")),
+                seconds(percentile([row.latency_s for row in done if row.audio_s <= 30], 95)),
+                seconds(percentile([row.latency_s for row in done if row.audio_s > 30], 50)),
+                f"{miss_rates[entrant]:.1%}",
+                " ".join(f"{summary.miss_rate:.1%}" for summary in summaries),
+                f"{len(rows) - len(done)} of {len(rows)}",
+                f"{1000 * percentile([row.lag_s for row in rows], 99):.0f}",
+            )
+        )
+    times = ("P50 s", "P90 s", "P99 s", "max s", "clips'\nP95 s", "files'\nP50 s")
+    print_table(title, ("", "", *times, "missed", "by seed", "unanswered", "P99\nlag ms"), lines)
+    return miss_rates
+
+
+def _mean(summaries: Sequence[object], field: str) -> float:
+    return statistics.mean(getattr(summary, field) for summary in summaries)
+
+
+def judge(miss_rates: dict[Entrant, float]) -> Iterator[Verdict]:
+    """Against the best of the HAProxy set-ups that ran, on like terms."""
+    for ours, rate in miss_rates.items():
+        theirs = [
+            miss_rates[each] for each in miss_rates if each.kind == "haproxy" and each.terms == ours.terms
+        ]
+        if ours.kind == "shortcue" and theirs and min(theirs):
+            subject = f"{ours.name}: {rate:.1%} missed, over HAProxy's {min(theirs):.1%}"
+            yield at_most(subject, rate / min(theirs), MISS_RATIO_TARGETS[ours.codecs], ".2f")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("scenarios", nargs="*", default=["paper", "drift", "files"])
+    add("--seeds", nargs="+", type=int, default=REPORTED_SEEDS[:2])
+    add("--whisper", metavar="MODEL", help="real Whisper, on the scenarios in benchmarks/cpu_scenarios")
+    add("--audio", metavar="FOLDER", help="real speech")
+    add("--limits", nargs="+", type=int, help="run HAProxy at each of these maxconn, not at the tuned one")
+    add("--refusing", action="store_true", help="also let both refuse what has waited 10 s")
+    add(
+        "--only", nargs="+", default=[""], metavar="WORD", help="the set-ups with one of these in their names"
+    )
+    add("--stagger", type=float, default=5.0, metavar="S", help="between set-ups that run side by side")
+    add("--rows", type=Path, metavar="FOLDER", help="keep Locust's rows here")
+    options = parser.parse_args()
+    verdicts = []
+    with tempfile.TemporaryDirectory() as scratch:
+        options.rows = options.rows or Path(scratch)
+        options.rows.mkdir(parents=True, exist_ok=True)
+        for name in options.scenarios:
+            file = scenario_file(name, on_cpu=bool(options.whisper))
+            scenario, runs = load_scenario(file), defaultdict(list)
+            field = [
+                each for each in entrants(scenario, options) if any(w in each.name for w in options.only)
+            ]
+            for seed in options.seeds:
+                for entrant, rows in zip(field, race(file, seed, field, options), strict=True):
+                    runs[entrant].append(rows)
+            engine = options.whisper or f"{scenario.engine_name}, modelled"
+            miss_rates = show(scenario, f"{name} on {engine}, seeds {list(options.seeds)}", runs)
+            verdicts += judge(miss_rates) if scenario.name == "drift" and not options.whisper else []
+    return report("Against HAProxy on drift", verdicts) if verdicts else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,115 @@
+"""Tunes the rivals in the simulator, on the tuning seeds, and sweeps each limit past its best."""
+
+import argparse
+import functools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks.rivals_model import WAV_BYTES_A_SECOND, Knobs, simulate
+from controller.experiments.calibration_speech import Speech, sample_files
+from controller.experiments.load.clips import CODECS, Clips
+from controller.experiments.load.schedule import draw_schedule
+from controller.experiments.scenario import Scenario, load_scenario
+from controller.experiments.summary import Summary, summarise
+from controller.experiments.tables import print_table
+from controller.experiments.workload import draw_workload
+
+FINE = tuple(round(0.1 * 1.1**step, 2) for step in range(68))  # classes 10% apart: smallest first
+LIMITS = (1, 2, 3, 4, 8, 12, 16, 20, 24, 32, 45, 64)
+BOUNDS_S = (0.5, 0.75, 1.25, 2, 2.5, 3, 3.5, 4, 5, 6, 6.5, 7, 8, 10, 12, 15, 20)
+RIVALS = ("priority", "haproxy wav", "haproxy mixed")
+
+# What this module found, by engine and scenario.
+TUNED = {
+    ("a100", "paper"): (Knobs(16, (6.5,)), Knobs(16, (6.5,)), Knobs(16, (3,))),
+    ("a100", "drift"): (Knobs(20, (5, 10)), Knobs(20, (5, 10)), Knobs(20, FINE)),
+    ("a100", "files"): (Knobs(4, FINE), Knobs(4, FINE), Knobs(4, FINE)),
+}
+
+
+def scenario_file(name: str, *, on_cpu: bool) -> str:
+    return str(Path(__file__).with_name("cpu_scenarios") / f"{name}.yaml") if on_cpu else name
+
+
+def cost(scenario: Scenario, summary: Summary) -> float:
+    """The miss rate. `paper` lets half miss, so there it is the worse percentile over its objective."""
+    if scenario.name != "paper":
+        return summary.miss_rate
+    median, tail = scenario.settings.objectives
+    return max(summary.p50_s / median.within_s, summary.p90_s / tail.within_s)
+
+
+class Trials:
+    def __init__(self, scenario: Scenario, rival: str, seeds: Sequence[int]) -> None:
+        self._scenario, self._by_window = scenario, rival == "priority"
+        clips, self._loads = Clips(Speech(sample_files()).loop), []
+        for seed in seeds:
+            schedule = draw_schedule(scenario, seed, CODECS if "mixed" in rival else ["wav"])
+            clips.prepare(schedule)
+            sizes_s = [
+                each.audio_s if each.codec == "wav" else len(clips.file(each)[0]) / WAV_BYTES_A_SECOND
+                for each in schedule
+            ]
+            self._loads.append((seed, draw_workload(scenario, seed), sizes_s))
+        self.cost = functools.cache(self._cost)
+
+    def summaries(self, knobs: Knobs) -> Iterator[Summary]:
+        for seed, workload, sizes_s in self._loads:
+            requests = simulate(
+                self._scenario.engine, seed, workload, sizes_s, knobs, by_window=self._by_window
+            )
+            yield summarise(requests, self._scenario.settings.objectives)
+
+    def _cost(self, knobs: Knobs) -> float:
+        return statistics.mean(cost(self._scenario, summary) for summary in self.summaries(knobs))
+
+
+def tune(trials: Trials, *, may_split: bool) -> Knobs:
+    """From the best of a few starts, make the best single change until none gains 1%."""
+    best = min(
+        (Knobs(limit, bounds_s) for limit in (2, 16) for bounds_s in (FINE, (3,), (5,))), key=trials.cost
+    )
+    while True:
+        nearby = [best._replace(limit=limit) for limit in LIMITS]
+        if best.bounds_s != FINE:
+            nearby += [best._replace(bounds_s=tuple(sorted({*best.bounds_s} ^ {each}))) for each in BOUNDS_S]
+        if len(best.bounds_s) == 1:
+            nearby += [best._replace(bounds_s=(each,)) for each in BOUNDS_S]
+        if best.bounds_s == FINE:
+            nearby += [best._replace(bounds_s=(each, 2 * each)) for each in BOUNDS_S[::2]]
+        if may_split:
+            nearby += [best._replace(apart_above_s=s, apart_limit=n) for s in (5, 10, 31) for n in (1, 4, 8)]
+        better = min(nearby, key=trials.cost)
+        if trials.cost(better) >= 0.99 * trials.cost(best):
+            return best
+        best = better
+
+
+def describe(knobs: Knobs) -> str:
+    bounds = "smallest first" if knobs.bounds_s == FINE else "/".join(f"{each:g}" for each in knobs.bounds_s)
+    apart = f", over {knobs.apart_above_s:g} apart with {knobs.apart_limit}" * (
+        knobs.apart_above_s < math.inf
+    )
+    return f"limit {knobs.limit}, {bounds}{apart}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", default=["paper", "drift", "files"])
+    parser.add_argument("--cpu", action="store_true", help="the shortened scenarios for real Whisper")
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(4))
+    options = parser.parse_args()
+    for name in options.scenarios:
+        scenario, rows = load_scenario(scenario_file(name, on_cpu=options.cpu)), []
+        for rival in RIVALS:
+            trials = Trials(scenario, rival, options.seeds)
+            best = tune(trials, may_split=rival != "priority")
+            costs = (f"{trials.cost(best._replace(limit=limit)):.3f}" for limit in LIMITS)
+            rows.append((rival, describe(best), *costs))
+        print_table(f"{name}: the cost at each limit", ("", "best", *map(str, LIMITS)), rows)
+
+
+if __name__ == "__main__":
+    main()
