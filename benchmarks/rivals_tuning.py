@@ -23,8 +23,8 @@ RIVALS = ("priority", "haproxy wav", "haproxy mixed")
 
 # What this module found, by engine and scenario.
 TUNED = {
-    ("a100", "paper"): (Knobs(16, (6.5,)), Knobs(16, (6.5,)), Knobs(16, (3,))),
-    ("a100", "drift"): (Knobs(20, (5, 10)), Knobs(20, (5, 10)), Knobs(20, FINE)),
+    ("a100", "paper"): (Knobs(12, (6, 15, 20)), Knobs(12, (6, 15, 20)), Knobs(16, (3, 8, 10))),
+    ("a100", "drift"): (Knobs(16, (5, 12, 15)), Knobs(16, (5, 12, 15)), Knobs(24, FINE)),
     ("a100", "files"): (Knobs(4, FINE), Knobs(4, FINE), Knobs(4, FINE)),
 }
 
@@ -67,20 +67,24 @@ class Trials:
 
 
 def tune(trials: Trials, *, may_split: bool) -> Knobs:
-    """From the best of a few starts, make the best single change until none gains 1%."""
-    best = min(
-        (Knobs(limit, bounds_s) for limit in (2, 16) for bounds_s in (FINE, (3,), (5,))), key=trials.cost
+    """The better of two descents: one from two classes, and one from smallest first."""
+    starts = (
+        min((Knobs(limit, bounds_s) for limit in (2, 16) for bounds_s in family), key=trials.cost)
+        for family in ([(3,), (5,)], [FINE])
     )
+    return min((_descend(trials, start, may_split) for start in starts), key=trials.cost)
+
+
+def _descend(trials: Trials, best: Knobs, may_split: bool) -> Knobs:
+    """Make the best single change, until none gains 1%."""
     while True:
         nearby = [best._replace(limit=limit) for limit in LIMITS]
-        if best.bounds_s != FINE:
+        if best.bounds_s != FINE:  # add a bound, or take one away
             nearby += [best._replace(bounds_s=tuple(sorted({*best.bounds_s} ^ {each}))) for each in BOUNDS_S]
         if len(best.bounds_s) == 1:
             nearby += [best._replace(bounds_s=(each,)) for each in BOUNDS_S]
-        if best.bounds_s == FINE:
-            nearby += [best._replace(bounds_s=(each, 2 * each)) for each in BOUNDS_S[::2]]
         if may_split:
-            nearby += [best._replace(apart_above_s=s, apart_limit=n) for s in (5, 10, 31) for n in (1, 4, 8)]
+            nearby += [best._replace(apart_above_s=s, apart_limit=n) for s in (10, 31) for n in (1, 4)]
         better = min(nearby, key=trials.cost)
         if trials.cost(better) >= 0.99 * trials.cost(best):
             return best

@@ -10,12 +10,14 @@ import struct
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import av
 import numpy as np
 
 from controller.audio.samples import RATE_HZ, Samples, to_samples
+from controller.experiments.calibration_speech import Speech, sample_files
 from controller.experiments.load.schedule import Planned
 from controller.folders import cache_folder
 
@@ -94,6 +96,11 @@ class Clips:
                 container.mux(stream.encode(frame))
             container.mux(stream.encode(None))
         return file.getvalue()
+
+
+def clips_from(audio: str) -> Clips:
+    """From a folder or a file, or else from the samples. Raises CalibrationError."""
+    return Clips(Speech([Path(audio)] if audio else sample_files()).loop)
 
 
 def _wav_header(count: int) -> bytes:

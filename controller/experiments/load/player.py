@@ -9,7 +9,6 @@ import time
 import traceback
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,13 +19,14 @@ from gevent.queue import Queue
 from locust.env import Environment
 
 from controller.core.jobs import WINDOW_AUDIO_S
-from controller.experiments.calibration_speech import CalibrationError, Speech, sample_files
-from controller.experiments.load.clips import Clips
+from controller.experiments.calibration_speech import CalibrationError
+from controller.experiments.load.clips import Clips, clips_from
 from controller.experiments.load.http_sender import HttpSender
 from controller.experiments.load.options import Target
 from controller.experiments.load.rows import Row
 from controller.experiments.load.schedule import Planned
-from controller.experiments.load.sender import Reply, Sender
+from controller.experiments.load.sender import Reply, Sender, TritonSetup
+from controller.experiments.load.triton_sender import TritonSender
 from controller.experiments.workload import ScenarioError
 
 TO_CONDUCTOR, TO_PLAYER = "shortcue_to_conductor", "shortcue_to_player"
@@ -59,20 +59,18 @@ class Player:
 
     def _read_speech(self) -> Clips | ScenarioError:
         try:
-            return Clips(Speech([Path(self._options.audio)] if self._options.audio else sample_files()).loop)
+            return clips_from(self._options.audio)
         except CalibrationError as error:
             return ScenarioError(f"--audio: {error}")
 
     def _sender(self, target: Target, clips: Clips) -> Sender:
-        model = self._options.model
-        if not target.is_triton:
-            return HttpSender(
-                target.url, clips, model=model, api_key=target.api_key, stream=self._options.stream
-            )
-        from controller.experiments.load.triton_sender import TritonSender  # gRPC must load after any fork
-
-        address = urlsplit(target.url).netloc
-        return TritonSender(address, clips, model=model, priority_bounds_s=target.priority_bounds_s)
+        options = self._options
+        if target.is_triton:
+            address = urlsplit(target.url).netloc
+            return TritonSender(TritonSetup(address, options.model, options.audio, target.priority_bounds_s))
+        return HttpSender(
+            target.url, clips, model=options.model, api_key=target.api_key, stream=options.stream
+        )
 
     def _play_round(self, clips: Clips, sender: Sender) -> None:
         rate, share = self._inbox.get()
@@ -112,10 +110,10 @@ class Player:
                 audio_s=planned.audio_s,
                 language=planned.language,
                 task=planned.task,
-                codec=planned.codec if reply.windows is None else "samples",
+                codec="samples" if isinstance(sender, TritonSender) else planned.codec,
                 bytes=reply.sent_bytes,
                 windows=reply.windows,
-                lag_s=lag_s,
+                lag_s=reply.began_at_s - due_s if reply.began_at_s else lag_s,
                 first_text_s=reply.first_text_at_s and reply.first_text_at_s - due_s,
                 latency_s=time.monotonic() - due_s,
                 outcome=reply.outcome,
@@ -132,11 +130,13 @@ class Player:
         self._tell("row", asdict(row))
         if row.outcome != "stopped":
             self._environment.events.request.fire(
-                request_type="POST" if row.windows is None else "gRPC",
+                request_type="gRPC" if row.codec == "samples" else "POST",
                 name=_kind_of(row) + (f", at {row.rate:g}/s" if row.rate else ""),
                 response_time=1000 * row.latency_s,
                 response_length=row.bytes,
-                exception=None if row.outcome == "completed" else RuntimeError(f"{row.status} {row.error}"),
+                exception=None
+                if row.outcome == "completed"
+                else RuntimeError(f"{row.status} {row.error}".strip()),
             )
 
     def _tell(self, news: str, content: object = None) -> None:

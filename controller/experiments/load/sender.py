@@ -1,13 +1,20 @@
 """What the player asks of a way to reach a server."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from controller.experiments.load.rows import Ending
 from controller.experiments.load.schedule import Planned
 
 
-@dataclass(slots=True)
+class TritonSetup(NamedTuple):
+    address: str
+    model: str
+    audio: str
+    priority_bounds_s: list[float]  # audio up to the first has priority 1, the highest; up to the second, 2
+
+
+@dataclass
 class Reply:
     """Filled in as the answer comes, so that a request that is cut short keeps what was seen."""
 
@@ -16,7 +23,8 @@ class Reply:
     error: str = ""
     sent_bytes: int = 0
     windows: int | None = None
-    first_text_at_s: float | None = None  # monotonic
+    began_at_s: float | None = None  # if later than the player's call; monotonic, as is the next
+    first_text_at_s: float | None = None
     request_id: str = ""
     retries: int = 0
     stages_ms: dict[str, float] = field(default_factory=dict)
