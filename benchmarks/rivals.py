@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from benchmarks.rivals_setups import Entrant, started
-from benchmarks.rivals_tuning import RIVALS, TUNED, describe, scenario_file
+from benchmarks.rivals_tuning import REFUSE_AFTER_S, RIVALS, TUNED, describe, scenario_file
 from benchmarks.verdicts import REPORTED_SEEDS, Verdict, at_most, report
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.models import Tuning, timed_model, whisper_model
@@ -24,7 +24,6 @@ from controller.experiments.summary import percentile
 from controller.experiments.tables import print_table, seconds
 
 MISS_RATIO_TARGETS = {"wav": 0.6, "mixed": 0.5}
-REFUSE_AFTER_S = 10.0  # drift's loosest objective
 
 
 def entrants(scenario: Scenario, options: argparse.Namespace) -> Iterator[Entrant]:

@@ -20,11 +20,15 @@ FINE = tuple(round(0.1 * 1.1**step, 2) for step in range(68))  # classes 10% apa
 LIMITS = (1, 2, 3, 4, 8, 12, 16, 20, 24, 32, 45, 64)
 BOUNDS_S = (0.5, 0.75, 1.25, 2, 2.5, 3, 3.5, 4, 5, 6, 6.5, 7, 8, 10, 12, 15, 20)
 RIVALS = ("priority", "haproxy wav", "haproxy mixed")
+REFUSE_AFTER_S = 10.0  # drift's loosest objective, for the pair that may refuse
 
 # What this module found, by engine and scenario.
 TUNED = {
     ("a100", "paper"): (Knobs(12, (6, 15, 20)), Knobs(12, (6, 15, 20)), Knobs(16, (3, 8, 10))),
     ("a100", "drift"): (Knobs(16, (5, 12, 15)), Knobs(16, (5, 12, 15)), Knobs(24, FINE)),
+    ("tiny", "paper"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
+    ("tiny", "drift"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
+    ("tiny", "files"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
     ("a100", "files"): (Knobs(4, FINE), Knobs(4, FINE), Knobs(4, FINE)),
 }
 
