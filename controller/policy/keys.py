@@ -14,6 +14,7 @@ from controller.policy.text import MAX_FILE_BYTES, read_lines
 
 _KEY = re.compile(r"[!-~]{1,1024}")  # what any client can put in a header
 _SOURCE = re.compile(r"(env|file|sha256)\s*:\s*(.*)", re.IGNORECASE)
+_SWITCHES = ("none", "true", "false", "yes", "no", "on", "off")  # each would be a key that anyone can guess
 _FORMS = "write env:NAME, file:/PATH, sha256:HEX or the key itself"
 
 
@@ -68,6 +69,8 @@ def _parse(value: object) -> KeySource:
     # Taken as it stands, `enw:NAME` or an unfilled `${NAME}` would be a key that anyone can guess.
     if not _KEY.fullmatch(key := value.strip()) or ":" in key or key.startswith("$"):
         raise ValueError(f"{_FORMS}, in ASCII and without a space, a colon or a leading $")
+    if key.lower() in _SWITCHES:
+        raise ValueError(f"is not a switch; {_FORMS}, or leave this line out")
     return KeySource(digest=digest_of(key))
 
 

@@ -110,6 +110,12 @@ def _notes(policy: Policy, settings: Settings) -> list[str]:
         notes.append("candidates has no effect while an order is pinned")
     if settings.pinned_order is OrderName.SJF:
         notes.append("under a pinned sjf, long audio can wait until max_wait while the engine is overloaded")
+    known = {"default", *settings.classes, *(each.match.request_class for each in settings.objectives)}
+    for tenant in policy.access.tenants:
+        unknown = (name for name in (tenant.default_class, *(tenant.classes or ())) if name not in known)
+        notes += [
+            f"{tenant.name}'s class {name!r} is not in classes, so it ranks as default" for name in unknown
+        ]
     return notes + _access_notes(policy.access)
 
 

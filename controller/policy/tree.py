@@ -87,6 +87,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, lines: list[str]) -> Problem:
         return Problem("unexpected ':'; check this line's indentation, or quote the value", noticed + 1)
     if "scanning an" in context or "cannot start any token" in problem:
         return Problem("a value that starts with one of * & % @ ` must be in quotes", noticed + 1)
+    if "undefined alias" in problem:  # not quoted, as it may be an API key
+        return Problem("undefined alias; a value that starts with * must be in quotes", noticed + 1)
     if "duplicate anchor" in context:
         return Problem(f"duplicate anchor; it is already set on line {began + 1}", noticed + 1)
     if "block" in context:
@@ -103,7 +105,8 @@ class _Builder:
     def value(self, node: yaml.Node, path: KeyPath) -> object:
         self._count(node, depth=len(path))
         if node.tag not in _PLAIN_TAGS:
-            self._report(f"the tag {node.tag.replace(_TAG, '!!')} is not supported", node, path)
+            tag = "after the !" if "keys" in path else node.tag.replace(_TAG, "!!")  # it may be an API key
+            self._report(f"the tag {tag} is not supported", node, path)
         if isinstance(node, yaml.MappingNode):
             entries = self._entries(node, path, depth=len(path)).items()
             return {key: self._child(value, (*path, key), at) for key, (at, value) in entries}

@@ -58,6 +58,9 @@ def test_nothing_that_prints_a_policy_shows_a_key_or_its_digest(load):
         (f"- keys: ${{{SECRET}}}", "leading $"),
         (f"- keys: sha256:{SECRET}", "64 hexadecimal digits"),
         (f"- keys: [[{SECRET}]]", "is not a key"),
+        (f"- keys: *{SECRET}", "must be in quotes"),
+        (f"- keys: [!{SECRET} ]", "is not supported"),
+        ("- keys: None", "is not a switch"),
         ("- keys: file:keys.txt", "a whole path"),
     ],
 )
@@ -88,6 +91,13 @@ def test_keys_that_cannot_be_read_stop_only_the_daemon(load, monkeypatch):
 def test_only_tenants_that_send_work_have_a_share(load):
     policy = load("- {name: app, keys: a, weight: 3}\n    - {name: prometheus, keys: b, may: monitor}")
     assert policy.settings().tenant_weights == {"app": 3}
+
+
+def test_a_misspelt_class_gets_a_note(load):
+    lines = summarise(load("- {name: app, keys: a, default_class: Batch, classes: live}"))
+    assert [line for line in lines if line.startswith("note")] == [
+        "note: app's class 'Batch' is not in classes, so it ranks as default"
+    ]
 
 
 def test_the_manuals_examples_are_valid(tmp_path):
