@@ -1,6 +1,7 @@
 """TLS from a client, through each door, to a real Triton or a mock of vLLM's server."""
 
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import aiohttp
 import grpc
@@ -14,7 +15,7 @@ from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.models import timed_model
 from controller.backends.embedded.server import run_triton
 from controller.backends.server import Server
-from controller.policy import load_policy
+from controller.policy import Policy, load_policy
 from controller.simulation.engines import SlotsModel
 from controller.tls import Tls, TlsFiles
 from tests.support.certificates import client_context, issue
@@ -63,8 +64,10 @@ async def replica(location, tls):
         await backend.close()
 
 
-async def status_of(url, context, form=None):
-    async with aiohttp.request("POST" if form else "GET", url, data=form, ssl=context) as response:
+async def status_of(url, context, form=None, headers=None):
+    async with aiohttp.request(
+        "POST" if form else "GET", url, data=form, headers=headers, ssl=context
+    ) as response:
         return response.status
 
 
@@ -139,10 +142,11 @@ async def test_both_doors_want_a_certificate_and_take_up_renewed_ones(triton_por
             assert not await is_live(daemon, current, other)
 
 
-async def test_without_a_client_authority_no_certificate_is_needed(tmp_path):
+async def test_without_a_client_authority_a_key_is_enough(tmp_path):
     files = issue(tmp_path, OURS, "127.0.0.1")
     door = Tls(TlsFiles(files.cert, files.key), server=True)
-    async with running_daemon(
-        load_policy("fcfs"), [FakeBackend()], "127.0.0.1", 0, tmp_path, tls=door
-    ) as daemon:
-        assert await status_of(f"{daemon.url}/v1/models", client_context(OURS)) == 200
+    policy = Policy(version=1, order="fcfs", access={"tenants": [{"keys": "app-key"}]})
+    async with running_daemon(policy, [FakeBackend()], "127.0.0.1", 0, tmp_path, tls=door) as daemon:
+        for route, keyless in {"/v1/models": 401, "/metrics": 401, "/healthz": 200, "/readyz": 200}.items():
+            ask = partial(status_of, daemon.url + route, client_context(OURS))
+            assert (await ask(), await ask(headers={"Authorization": "Bearer app-key"})) == (keyless, 200)

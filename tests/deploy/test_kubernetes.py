@@ -1,6 +1,7 @@
 """The manifests, as Kubernetes' own tools read them. No pod is run."""
 
 import json
+import re
 import secrets
 import shutil
 import socket
@@ -14,12 +15,14 @@ import trustme
 import yaml
 from typer.main import get_command
 
+from controller.api.connections import MAX_HEAD_BYTES
 from controller.cli import app
 from controller.policy import load_policy
 from tests.support.certificates import issue
 
 MANIFESTS = Path(__file__).parents[2] / "deploy/kubernetes"
 LAST_REPLIES_S = 5
+GIB = 2**30
 
 pytestmark = pytest.mark.skipif(not shutil.which("kubectl"), reason="kubectl is not on PATH")
 
@@ -28,6 +31,14 @@ pytestmark = pytest.mark.skipif(not shutil.which("kubectl"), reason="kubectl is 
 def objects(request):
     built = subprocess.check_output(["kubectl", "kustomize", MANIFESTS / request.param])
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built)}
+
+
+def memory_needed_bytes(policy):
+    """The sum in docs/limits.md, with the gRPC door shut."""
+    uploads, live = policy.uploads, policy.realtime
+    buffers = uploads.max_open * 500_000 + policy.api.max_idle_connections * MAX_HEAD_BYTES
+    audio = uploads.max_memory + uploads.max_decoded + live.max_connections * live.max_buffered * 48_000
+    return GIB / 2 + buffers + audio
 
 
 def test_the_manifests_agree_with_the_daemon(objects, tmp_path):
@@ -42,13 +53,33 @@ def test_the_manifests_agree_with_the_daemon(objects, tmp_path):
     [mount] = [each for each in daemon["volumeMounts"] if each["mountPath"] == str(policy.parent)]
     assert "subPath" not in mount
     (tmp_path / policy.name).write_text(objects["ConfigMap", "shortcue-policy"]["data"][policy.name])
-    load_policy(str(tmp_path / policy.name))
+    bounds, resources = load_policy(str(tmp_path / policy.name)), daemon["resources"]
+    assert memory_needed_bytes(bounds) <= GIB * int(resources["limits"]["memory"].removesuffix("Gi"))
+    assert bounds.uploads.max_spool <= GIB * int(
+        resources["requests"]["ephemeral-storage"].removesuffix("Gi")
+    )
 
     [triton] = options["triton"]
     host, port = triton.split(":")
     if host != "127.0.0.1":
         service = objects["Service", host]["spec"]
         assert (service["clusterIP"], service["ports"][0]["port"]) == ("None", int(port))
+
+
+def test_the_manuals_overlay_gives_every_probe_and_prometheus_tls(tmp_path):
+    page = (MANIFESTS.parents[1] / "docs/deploying.md").read_text(encoding="utf-8")
+    overlay, patches = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[:2]
+    mine = shutil.copytree(MANIFESTS, tmp_path / "kubernetes") / "mine"
+    mine.mkdir(exist_ok=True)
+    shutil.copy(MANIFESTS / "base/policy.yaml", mine)
+    (mine / "kustomization.yaml").write_text(overlay + patches)
+    built = yaml.safe_load_all(subprocess.check_output(["kubectl", "kustomize", mine]))
+    pod = next(each for each in built if each["kind"] == "Deployment")["spec"]["template"]
+    [daemon] = pod["spec"]["containers"]
+    options = get_command(app).commands["serve"].make_context("serve", daemon["args"][1:]).params
+    assert str(Path(options["tls_cert"]).parent) in [each["mountPath"] for each in daemon["volumeMounts"]]
+    assert {daemon[key]["httpGet"].get("scheme") for key in daemon if key.endswith("Probe")} == {"HTTPS"}
+    assert pod["metadata"]["annotations"]["prometheus.io/scheme"] == "https"
 
 
 def free_port():

@@ -42,8 +42,8 @@ spec:
           lifecycle:
             preStop: # requests keep coming until every node has dropped the endpoint
               sleep: { seconds: 10 }
-          resources:
-            requests: { cpu: "1", memory: 1Gi }
+          resources: # policy.yaml's bounds are sized to these
+            requests: { cpu: "1", memory: 4Gi, ephemeral-storage: 8Gi }
             limits: { memory: 4Gi }
           securityContext:
             runAsUser: 10001
