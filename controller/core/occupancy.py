@@ -1,14 +1,15 @@
 """The open requests, against the queue's bounds, and who gives way when one is reached.
 
-Under every `when_full`, a tenant that holds less than its weighted share of the queue is let in at the
-expense of the tenant most over its share, or one flood would shut everyone out. Under `shed`, a request
-also displaces those of a less important class, and then longer ones. No request that has begun gives way.
+Under every `when_full`, a tenant is let in at the expense of the one that holds most of the queue for its
+weight, down to what it would then hold itself, or one flood would shut everyone out. Under `shed`, class
+comes before that, and a request also displaces longer ones of its own. No request that has begun gives way.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from controller.core.jobs import Request
 from controller.core.settings import Settings, WhenFull
@@ -21,6 +22,12 @@ class _Holding:
     requests: int = 0
     audio_s: float = 0.0
     by_class: defaultdict[str, dict[Request, None]] = field(default_factory=lambda: defaultdict(dict))
+
+
+class _Group(NamedTuple):
+    rank: int  # of its class; 0 is the most important
+    tenant: str
+    requests: dict[Request, None]
 
 
 class Occupancy:
@@ -55,6 +62,10 @@ class Occupancy:
                 return chosen
         return []
 
+    def holds_more(self, tenant: str, newcomer: Request) -> bool:
+        """Than the newcomer's tenant would with it, for their weights."""
+        return self._share(tenant) > self._share(newcomer.traits.tenant, 1, newcomer.audio_s)
+
     def _fits(self, others: int, audio_s: float) -> bool:
         """A recording longer than the whole bound is taken alone, or it could never be served."""
         return not others or (others < self.settings.max_requests and audio_s <= self.settings.max_audio_s)
@@ -62,30 +73,44 @@ class Occupancy:
     def _displaceable_by(self, newcomer: Request) -> Iterator[Request]:
         settings, traits = self.settings, newcomer.traits
         sheds, rank = settings.when_full is WhenFull.SHED, settings.unimportance(traits.request_class)
-        own_share = self._share(traits.tenant, newcomer)
+        own_share = self._share(traits.tenant, 1, newcomer.audio_s)
+        taken = {tenant: _Holding() for tenant in self._tenants}
+        for its_rank, tenant, requests in self._groups(class_first=sheds):
+            if sheds and its_rank < rank:
+                return
+            if sheds and its_rank > rank:
+                yield from self._unbegun(requests)
+            elif sheds and tenant == traits.tenant:
+                yield from (it for it in self._unbegun(requests) if it.audio_s > newcomer.audio_s)
+            elif self._share(tenant) > own_share:
+                gone = taken[tenant]
+                for request in self._unbegun(requests):
+                    if self._share(tenant, -gone.requests, -gone.audio_s) <= own_share:
+                        break
+                    gone.requests, gone.audio_s = gone.requests + 1, gone.audio_s + request.audio_s
+                    yield request
+
+    def _groups(self, *, class_first: bool) -> list[_Group]:
+        """In the order in which they give way."""
         groups = [
-            (settings.unimportance(name), self._share(tenant), tenant, requests)
+            _Group(self.settings.unimportance(name), tenant, requests)
             for tenant, holding in self._tenants.items()
             for name, requests in holding.by_class.items()
         ]
-        for its_rank, share, tenant, requests in sorted(groups, key=lambda group: group[:2], reverse=True):
-            outranked = share > own_share or (sheds and its_rank > rank)
-            if not outranked and not (sheds and its_rank == rank and tenant == traits.tenant):
-                continue
-            if its_rank < rank and sheds:
-                return
-            unbegun = (it for it in islice(reversed(requests), _MOST_SCANNED) if not it.dispatched_audio_s)
-            if sheds:
-                longest_first = sorted(unbegun, key=lambda it: it.audio_s, reverse=True)
-                yield from (it for it in longest_first if outranked or it.audio_s > newcomer.audio_s)
-            else:
-                yield from unbegun
+        groups.sort(key=lambda group: (self._share(group.tenant), group.rank), reverse=True)
+        return sorted(groups, key=lambda group: group.rank, reverse=True) if class_first else groups
 
-    def _share(self, tenant: str, newcomer: Request | None = None) -> float:
+    def _unbegun(self, requests: dict[Request, None]) -> Iterable[Request]:
+        """Newest first, or under `shed` longest first."""
+        unbegun = (it for it in islice(reversed(requests), _MOST_SCANNED) if not it.dispatched_audio_s)
+        if self.settings.when_full is WhenFull.SHED:
+            return sorted(unbegun, key=lambda it: it.audio_s, reverse=True)
+        return unbegun
+
+    def _share(self, tenant: str, more_requests: int = 0, more_audio_s: float = 0.0) -> float:
         """Of whichever bound it holds more of, for its weight."""
         holding, settings = self._tenants.get(tenant) or _Holding(), self.settings
-        requests = holding.requests + (newcomer is not None)
-        audio_s = holding.audio_s + (newcomer.audio_s if newcomer else 0.0)
+        requests, audio_s = holding.requests + more_requests, holding.audio_s + more_audio_s
         share = max(requests / settings.max_requests, audio_s / settings.max_audio_s)
         return share / settings.tenant_weights.get(tenant, 1.0)
 

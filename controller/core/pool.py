@@ -65,6 +65,8 @@ class Pool:
 
     def start_resends(self, now: float) -> Iterator[Window]:
         for window, resend in list(self.waiting.items()):
+            if not any(replica.has_room(now) for replica in self.replicas):
+                return  # thousands can wait here, when a backend has refused a burst
             avoided = resend.avoided if self._has_other_than(resend.avoided) else []
             index = self._emptied_for(window, avoided, now) if resend.alone else self.choose(now, avoided)
             if index is not None:
@@ -95,6 +97,16 @@ class Pool:
         if resent:
             self.waiting[window] = resend
         return Verdict(resent, eject_s)
+
+    def movable(self, stalled: Replica, now: float) -> list[Window]:
+        """Its windows that have an attempt left, and an answering replica that they have not tried."""
+        answering = {replica for replica in self.replicas if replica.up and not replica.is_stalled(now)}
+
+        def can_move(window: Window) -> bool:
+            past = self._resent.get(window) or _Resend(now)
+            return past.faults + 1 < self.settings.attempts and not answering.issubset(past.avoided)
+
+        return list(filter(can_move, stalled.running)) if answering else []
 
     def was_alone(self, window: Window) -> bool:
         return window in self._reserved
@@ -132,9 +144,8 @@ class Pool:
     def _borrow_retry(self, now: float) -> bool:
         self._retries_owed = max(0.0, self._retries_owed - _RETRIES_PER_S * (now - self._owed_at_s))
         self._owed_at_s = now
-        if self._retries_owed + 1 > _RESERVE_RETRIES + sum(
-            replica.settled_limit for replica in self.replicas
-        ):
+        slots = sum(replica.settled_limit for replica in self.replicas)
+        if self._retries_owed + 1 > _RESERVE_RETRIES + slots:
             return False
         self._retries_owed += 1
         return True

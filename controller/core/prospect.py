@@ -1,4 +1,4 @@
-"""The soonest that a new request could end. Refusing wrongly is worse than trying, so it errs early."""
+"""What a new request must wait for. Refusing wrongly is worse than trying, so it errs early."""
 
 from collections.abc import Iterable
 
@@ -6,27 +6,18 @@ from controller.core.jobs import Request
 from controller.core.pace import Pace
 from controller.core.settings import OrderName
 
-_OPTIMISM = 0.7  # predictions are rough, and silence in a long file costs nothing
 
-
-def soonest_end_s(
-    request: Request,
-    waiting: Iterable[Request],
-    orders: tuple[OrderName, ...],
-    pace: Pace,
-    alone_s: float,
-    now: float,
+def work_ahead_s(
+    request: Request, waiting: Iterable[Request], orders: tuple[OrderName, ...], pace: Pace, now: float
 ) -> float:
-    """`alone_s` is one of its windows' time on an idle replica. `orders` are those that may serve it."""
+    """What is sure to be served first, whichever of `orders` is in force."""
     ahead = [
         other
         for other in waiting
         if other.traits.tenant == request.traits.tenant
         and all(_goes_first(order, other, request, now) for order in orders)
     ]
-    windows = request.windows_left - 1 + sum(other.windows_left for other in ahead)
-    tokens = request.tokens - request.window_tokens + sum(other.tokens for other in ahead)
-    return now + _OPTIMISM * (pace.cost_s(windows, tokens) + alone_s)
+    return pace.cost_s(sum(other.windows_left for other in ahead), sum(other.tokens for other in ahead))
 
 
 def _goes_first(order: OrderName, other: Request, newcomer: Request, now: float) -> bool:

@@ -46,6 +46,7 @@ class Replica:
         self._others = 0.0  # windows that other senders have in flight
         self._dispatched = self._since_fit = 0
         self._silent_since_s = 0.0
+        self._silent_before_idle_s = 0.0  # or clients that give up early would hide a stall for ever
         self.assume(profile)
 
     def assume(self, profile: ReplicaProfile) -> None:
@@ -87,7 +88,7 @@ class Replica:
 
     def start(self, window: Window, now: float) -> None:
         if not self.running:
-            self._silent_since_s = now
+            self._silent_since_s = now - self._silent_before_idle_s
         self.running[window] = now
         self.breaker.started(window)
         self._dispatched += 1
@@ -104,8 +105,9 @@ class Replica:
             return False
         sample = self._meter.stop(window, tokens or 0, now)
         if tokens is None:
+            self._silent_before_idle_s = now - self._silent_since_s
             return False
-        self._silent_since_s = now
+        self._silent_since_s, self._silent_before_idle_s = now, 0.0
         self.breaker.succeeded(window)
         refit_due = self._settings.learning and self._learn(sample, backlog=backlog)
         self._update()
@@ -114,7 +116,7 @@ class Replica:
     def fail(self, window: Window, fault: Fault, now: float, *, is_last_up: bool) -> float:
         """Free the window's slot. Returns the seconds for which to eject this replica, or 0."""
         self.finish(window, None, now, backlog=False)
-        eject_s = 0.0
+        eject_s = self._silent_before_idle_s = 0.0
         if fault is Fault.OVERLOADED:
             self.breaker.refused(len(self.running), now)
         else:

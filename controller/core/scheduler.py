@@ -17,7 +17,7 @@ from controller.core.occupancy import Occupancy
 from controller.core.outcome import Outcome
 from controller.core.pace import pace_of
 from controller.core.pool import Pool, Verdict
-from controller.core.prospect import soonest_end_s
+from controller.core.prospect import work_ahead_s
 from controller.core.queue import Queue
 from controller.core.replica import Replica, ReplicaProfile
 from controller.core.settings import Goal, OrderName, Settings
@@ -27,6 +27,8 @@ _LEAST_TOKENS = 1e-3
 _MOST_SCANNED = 1000  # the newest waiting requests, so that no event takes long however long the queue
 # Sizes are fixed when a request is queued. Past this change in κ, old and new ones no longer compare.
 _RESIZE_AT_KAPPA_RATIO = 1.25
+_OPTIMISM = 0.7  # before a refusal: predictions are rough, and silence in a long file costs nothing
+_CAUTION = 1.5  # before a slot is spent in an overload, when another request could surely use it
 
 
 class Scheduler:
@@ -104,12 +106,19 @@ class Scheduler:
         self._size(request)
         tokens = request.window_tokens
         alone_s = min(replica.model.latency_s(tokens, 1, tokens) for replica in known)
-        if left_s > self.backlog_s + self.pace.cost_s(request.windows_left, request.tokens) + alone_s:
+        spare_s = left_s / _OPTIMISM - alone_s - self._later_windows_s(request)
+        most_wait_s = request.windows_left * self.settings.max_wait_s
+        if spare_s > min(self.backlog_s, most_wait_s):
             return 0.0  # the usual case, with no look at the queue
         # The loop leaves FCFS when a queue builds, but no other order lightly.
         orders = self.settings.orders if self.order is OrderName.FCFS else (self.order,)
-        end_s = soonest_end_s(request, self.queue.newest(_MOST_SCANNED), orders, self.pace, alone_s, now)
-        return max(0.0, end_s - request.client_deadline_s)
+        ahead_s = work_ahead_s(request, self.queue.newest(_MOST_SCANNED), orders, self.pace, now)
+        return _OPTIMISM * max(0.0, min(ahead_s, most_wait_s) - spare_s)
+
+    def last_call_s(self, request: Request, now: float) -> float:
+        """When a queued request must have begun, to be fairly sure of meeting its client's deadline."""
+        needed_s = _CAUTION * self.pace.service_s(request.window_tokens) + self._later_windows_s(request)
+        return request.client_deadline_s - min(needed_s, (request.client_deadline_s - now) / 2)
 
     def admit(self, request: Request, now: float) -> bool:
         """Take a request on, or end it as rejected when the queue is full."""
@@ -255,6 +264,9 @@ class Scheduler:
         kappa = self.kappas.of(request.traits.language, request.traits.task)
         request.tokens = max(_LEAST_TOKENS, audio_s * kappa)
         request.windows_left = math.ceil(audio_s / WINDOW_AUDIO_S) or 1
+
+    def _later_windows_s(self, request: Request) -> float:
+        return (request.windows_left - 1) * self.pace.cost_s(1, request.window_tokens)
 
     def _follow_kappa(self, key: KappaKey, now: float) -> None:
         kappa = self.kappas.of(*key)

@@ -74,30 +74,31 @@ class Calls:
         # While it only observes, the wait is inside the engine too.
         timeout_s = settings.window_timeout_s + settings.max_wait_s * settings.observing
         for member in self._fleet.members:
-            running = member.replica.running
-            for window, sent_s in running.items():
+            for window, sent_s in member.replica.running.items():
                 if now < sent_s + timeout_s:
                     break
                 cause = f"The backend did not answer within {timeout_s:g} s (backend.timeout)."
                 self._take_back(window, _HungError(cause))
-            if settings.attempts > 1 and (error := self._reason_to_leave(member, now)):
-                for window in running:
-                    if window.payload.query.repeatable:
-                        self._take_back(window, error)
+            if settings.attempts > 1:
+                self._evacuate(member, now)
 
     async def close(self) -> None:
         for call in self._calls.values():
             call.cancel()
         await asyncio.gather(*self._calls.values(), return_exceptions=True)
 
-    def _reason_to_leave(self, member: Health, now: float) -> BackendError | None:
+    def _evacuate(self, member: Health, now: float) -> None:
+        replica, pool = member.replica, self._scheduler.pool
         if now > member.down_since_s + _GRACE_S:
             error: BackendError = BackendUnavailableError(member.trouble)
-        elif member.replica.is_stalled(now):
-            error = _HungError("The backend has stopped answering.")
+            leaving = list(replica.running) if self._fleet.any_up else []
+        elif replica.is_stalled(now):  # it may only be slow, so a window with nowhere better to go stays
+            error, leaving = _HungError("The backend has stopped answering."), pool.movable(replica, now)
         else:
-            return None
-        return error if any(other.up and other is not member for other in self._fleet.members) else None
+            return
+        for window in leaving:
+            if window.payload.query.repeatable:
+                self._take_back(window, error)
 
     def _take_back(self, window: Window, error: BackendError) -> None:
         if self._calls[window].cancel():

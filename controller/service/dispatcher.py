@@ -22,6 +22,7 @@ from controller.service.refusals import Refusals
 from controller.service.ticket import Ticket
 
 _PATROL_S = 0.05  # how late a timeout can be
+_MOST_EXPIRED_AT_ONCE = 100  # each wakes a task that writes a reply, and thousands would hold up the loop
 
 
 class Watcher(Protocol):
@@ -144,12 +145,10 @@ class Dispatcher:
         Times are the monotonic clock's. `during_drain` is for work that `holding_drain` covers.
         """
         request = Request(time.monotonic() if arrived_s is None else arrived_s, audio_s, traits, deadline_s)
-        ending, alarm = RequestError(Outcome.FAILED, "The request failed."), None
+        ending = RequestError(Outcome.FAILED, "The request failed.")
         try:
             ticket = await self._take_place(request, during_drain)
-            if deadline_s < math.inf:
-                left_s = deadline_s - time.monotonic()
-                alarm = asyncio.get_running_loop().call_later(left_s, self._miss_deadline, request)
+            ticket.set_alarm(deadline_s, self._miss_deadline)
             yield ticket
             ending = RequestError(Outcome.COMPLETED, "The request has already ended.")
         except RequestError as error:
@@ -159,8 +158,6 @@ class Dispatcher:
             ending = RequestError(Outcome.CANCELLED, "The client hung up.")
             raise
         finally:
-            if alarm:
-                alarm.cancel()
             if request.serial:
                 self._end(request, ending)
             else:
@@ -178,6 +175,8 @@ class Dispatcher:
                 watcher.arrived(request, now)
             if shortfall_s:
                 self._end(request, self._refusals.cannot_be_on_time(shortfall_s))
+            elif request.client_deadline_s < math.inf:
+                self._tickets[request].set_alarm(self.scheduler.last_call_s(request, now), self._last_call)
         self._dispatch()
 
     async def _take_place(self, request: Request, during_drain: bool) -> Ticket:
@@ -185,10 +184,12 @@ class Dispatcher:
             raise self.unready()
         for guard in self.guards:
             guard(request)
-        displaced = self.scheduler.occupancy.giving_way_to(request)
+        occupancy, first_in_line = self.scheduler.occupancy, self._lobby.first
+        displaced = occupancy.giving_way_to(request)
         for other in displaced:
             self._end(other, self._refusals.displaced(), call_next=False)
-        if (displaced or not self._lobby) and self._enter_if_room(request):
+        is_next = not first_in_line or displaced or occupancy.holds_more(first_in_line.traits.tenant, request)
+        if is_next and self._enter_if_room(request):
             return self._tickets[request]
         if not self._may_wait():
             raise self._refusals.no_room()
@@ -219,6 +220,11 @@ class Dispatcher:
             watcher.arrived(request, request.ended_s)
             watcher.ended(request)
 
+    def _last_call(self, request: Request) -> None:
+        """Or the head of a long queue would always be one about to be dropped, and no work would count."""
+        if not request.dispatched_audio_s and self.scheduler.overloaded_s(time.monotonic()):
+            self._end(request, self._refusals.missed_last_call())
+
     def _miss_deadline(self, request: Request) -> None:
         self._end(request, self._refusals.deadline_passed())
 
@@ -231,7 +237,9 @@ class Dispatcher:
     def _patrol(self) -> None:
         self._next_patrol, now = None, time.monotonic()
         try:
-            while request := self.scheduler.overdue(now):
+            for _ in range(_MOST_EXPIRED_AT_ONCE):
+                if (request := self.scheduler.overdue(now)) is None:
+                    break
                 self._end(request, self._refusals.waited_too_long())
             self._calls.patrol(now)
         finally:

@@ -79,11 +79,7 @@ class Health:
             await asyncio.sleep(max(_PROBE_WHILE_DOWN_S, self._ejected_until_s - time.monotonic()))
 
     async def _count_served(self) -> None:
-        if (
-            self.up
-           
-            and (served := await self.backend.served()) is not None
-        ):
+        if self.up and (served := await self.backend.served()) is not None:
             self.replica.count_served(served, time.monotonic())
 
     def _set(self, trouble: str) -> None:

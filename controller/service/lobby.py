@@ -16,12 +16,13 @@ class Lobby:
         self._let_in = let_in
         self._turns: OrderedDict[Request, asyncio.Future[None]] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._turns)
-
     @property
     def full(self) -> bool:
         return len(self._turns) >= MOST_WAITING
+
+    @property
+    def first(self) -> Request | None:
+        return next(iter(self._turns), None)
 
     async def wait(self, request: Request, timeout_s: float) -> None:
         """Return when it has been let in, the lobby is cleared, or the time is up."""
@@ -33,7 +34,7 @@ class Lobby:
                 self.call_next()  # a long recording may have held up short ones that fit
 
     def call_next(self) -> None:
-        while self._turns and self._let_in(next(iter(self._turns))):
+        while self.first and self._let_in(self.first):
             self._turns.popitem(last=False)[1].set_result(None)
 
     def clear(self) -> None:

@@ -41,6 +41,10 @@ class Refusals:
         message = f"The request would miss its deadline by at least {shortfall_s:.2f} s, so it was not begun."
         return self._for_now(Outcome.REJECTED, message, "deadline_unreachable")
 
+    def missed_last_call(self) -> RequestError:
+        message = "The server is overloaded, and the request could not be begun in time for its deadline."
+        return self._for_now(Outcome.REJECTED, message, "deadline_unreachable")
+
     def deadline_passed(self) -> RequestError:
         return self._for_now(Outcome.EXPIRED, "The request's deadline has passed.", "deadline_exceeded")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -38,6 +39,7 @@ class Ticket:
         self._queue_s = self._inference_s = 0.0
         self._clock_s = request.arrived_s
         self._submitted_audio_s = 0.0
+        self._alarms: list[asyncio.TimerHandle] = []
 
     @property
     def queue_s(self) -> float:
@@ -81,6 +83,12 @@ class Ticket:
             self._dispatcher.offer(Window(self.request, query.audio_s, Parcel(query, reply), again))
         return reply
 
+    def set_alarm(self, at_s: float, ring: Callable[[Request], None]) -> None:
+        """It rings only if the request is still open."""
+        if at_s < math.inf:
+            loop = asyncio.get_running_loop()
+            self._alarms.append(loop.call_later(at_s - time.monotonic(), ring, self.request))
+
     def sent(self, window: Window, call: asyncio.Task[WindowReply]) -> None:
         self._tick()
         self.calls[window] = call
@@ -100,6 +108,8 @@ class Ticket:
         self._tick()
         self._error = error
         self.on_close(error)
+        while self._alarms:
+            self._alarms.pop().cancel()
         self._has_room.set()
         while self._unanswered:
             future = self._unanswered.pop()

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -82,6 +83,48 @@ async def test_some_windows_are_not_sent_again(settings, clip, deadline_s):
         asyncio.get_running_loop().call_later(0.2, first.kill)
         assert (await failure_of(dispatcher, clip, deadline_s=deadline_s)).outcome is Outcome.UNAVAILABLE
     assert (first.calls, second.calls) == (1, 0)
+
+
+@asynccontextmanager
+async def measured(*fleet):
+    """A dispatcher that knows how fast each replica is, and so when one has stalled."""
+    async with dispatching(*fleet) as dispatcher:
+        await asyncio.gather(*(transcribe(dispatcher, Clip(2 + number % 9)) for number in range(100)))
+        assert all(replica.fitted for replica in dispatcher.scheduler.replicas)
+        yield dispatcher
+
+
+@virtually
+async def test_a_window_far_slower_than_predicted_is_left_to_finish_on_the_last_replica_that_it_can_try():
+    fleet = servers(2)
+    async with measured(*fleet) as dispatcher:
+        for server in fleet:
+            server.engine.speed = 0.02
+        assert await transcribe(dispatcher, Clip(3, "slow")) == ["slow"]
+
+
+@virtually
+async def test_a_pause_of_every_replica_at_once_loses_no_request():
+    fleet = servers(2)
+    async with measured(*fleet) as dispatcher, crowd(through(dispatcher), 8):
+        for server in fleet:
+            server.state = "stuck"
+        await asyncio.sleep(10)
+        assert not any(member.ejections for member in dispatcher.health)
+        for server in fleet:
+            server.revive()
+        await asyncio.sleep(2)
+
+
+@virtually
+async def test_a_stuck_replica_is_ejected_though_each_client_gives_up_before_it_would_be_called_stalled():
+    stuck, sound = servers(2)
+    async with measured(stuck, sound) as dispatcher:
+        stuck.state = "stuck"
+        for _ in range(10):
+            pair = (transcribe(dispatcher, Clip(3), deadline_s=now() + 2) for _ in range(2))
+            await asyncio.gather(*pair, return_exceptions=True)
+        assert dispatcher.health[0].ejections
 
 
 @virtually

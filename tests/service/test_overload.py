@@ -86,6 +86,45 @@ async def test_a_flood_that_fills_the_queue_does_not_shut_out_another_tenant(whe
 
 
 @virtually
+async def test_the_tenant_that_holds_most_gives_way_whatever_the_class_of_a_small_one():
+    async with one_slot(max_requests=10) as dispatcher:
+        flood = [await send(dispatcher, 1, tenant="flood") for _ in range(8)]
+        others = [await send(dispatcher, 1, tenant="small", request_class="batch") for _ in range(2)]
+        others.append(await send(dispatcher, 1, tenant="new"))
+        assert set(await asyncio.gather(*others)) == {Outcome.COMPLETED}
+        assert (await asyncio.gather(*flood)).count(Outcome.SHED) == 1
+
+
+@pytest.mark.parametrize(("audio_s", "ending", "shed"), [(15, "completed", 15), (25, "rejected", 0)])
+@virtually
+async def test_one_long_recording_cannot_take_more_of_the_queue_than_it_leaves(audio_s, ending, shed):
+    async with one_slot(max_audio_s=30) as dispatcher:
+        clips = [await send(dispatcher, 1, tenant="clips") for _ in range(30)]
+        assert await (await send(dispatcher, audio_s, tenant="long")) == ending
+        assert (await asyncio.gather(*clips)).count(Outcome.SHED) == shed
+
+
+@virtually
+async def test_a_tenant_whose_request_fits_does_not_wait_for_room_behind_a_flood():
+    async with one_slot(max_audio_s=50, when_full=WhenFull.WAIT) as dispatcher:
+        flood = [await send(dispatcher, 20, tenant="flood") for _ in range(30)]
+        quiet = await send(dispatcher, 5, tenant="quiet")
+        assert (await quiet, now() < 3.1) == (Outcome.COMPLETED, True)
+        assert set(await asyncio.gather(*flood)) == {Outcome.COMPLETED}
+
+
+@virtually
+async def test_a_crowd_that_is_overdue_at_once_is_ended_a_part_at_a_time():
+    async with one_slot() as dispatcher:
+        tasks = [await send(dispatcher, 1) for _ in range(500)]
+        await asyncio.sleep(0.52)
+        dispatcher.reconfigure(replace(dispatcher.scheduler.settings, max_wait_s=0.1))
+        await asyncio.sleep(0.05)
+        assert 0 < sum(task.done() for task in tasks) <= 100
+        assert (await asyncio.gather(*tasks)).count(Outcome.EXPIRED) == 499
+
+
+@virtually
 async def test_a_full_queue_refuses_before_the_audio_is_read():
     async with one_slot(max_requests=1) as dispatcher:
         running = await send(dispatcher, 3)
@@ -116,6 +155,27 @@ async def test_only_what_cannot_be_on_time_is_refused_at_once(order, audio_s, al
         assert await (await send(dispatcher, audio_s, allowed_s)) == ending
         assert now() - sent_s <= (0 if ending == "deadline_unreachable" else allowed_s + 1e-6)
         await asyncio.gather(*others)
+
+
+@virtually
+async def test_a_deadline_far_past_max_wait_is_not_refused_for_the_work_ahead():
+    async with one_slot() as dispatcher:
+        await asyncio.gather(*[await send(dispatcher, 2 + number % 9) for number in range(40)])
+        hours = asyncio.create_task(transcribe(dispatcher, *[Clip(30)] * 1200))
+        await asyncio.sleep(5)
+        assert await (await send(dispatcher, 3, 600)) is Outcome.COMPLETED  # by the starvation guard
+        hours.cancel()
+
+
+@virtually
+async def test_a_lasting_overload_does_not_spend_the_engine_on_requests_about_to_be_dropped():
+    async with one_slot() as dispatcher:
+        tasks = []
+        while now() < 120:
+            tasks.append(await send(dispatcher, 2 + len(tasks) % 9, 6))
+            await asyncio.sleep(1 / 3)
+        last_minute = await asyncio.gather(*tasks[-180:])
+        assert last_minute.count(Outcome.COMPLETED) > 0.9 * 60
 
 
 @pytest.mark.parametrize(("gap_s", "span_s", "said"), [(0.5, 60, True), (0.5, 20, False), (1.25, 200, False)])
