@@ -148,7 +148,8 @@ async def test_a_full_queue_refuses_before_the_audio_is_read():
 )
 @virtually
 async def test_only_what_cannot_be_on_time_is_refused_at_once(order, audio_s, allowed_s, ending):
-    async with one_slot(pinned_order=OrderName(order)) as dispatcher:
+    server = Server(SlotsModel(1, 0.85, 0.005, noise=0.0))  # so that no two lengths tie; 10 s take a second
+    async with dispatching(server, in_flight=1, pinned_order=OrderName(order)) as dispatcher:
         await asyncio.gather(*[await send(dispatcher, 2 + number % 9) for number in range(40)])
         others = [await send(dispatcher, 10) for _ in range(20)]
         sent_s = now()

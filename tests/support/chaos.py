@@ -26,6 +26,7 @@ ENGINES = (
 MOST_WAIT_S, MOST_TIMEOUT_S, MOST_ATTEMPTS, MOST_REQUESTS = 10.0, 8.0, 4, 300
 # A window waits for its turn and for its retries, and each attempt can time out (later, when observing).
 WINDOW_BOUND_S = 2 * MOST_WAIT_S + MOST_ATTEMPTS * (MOST_TIMEOUT_S + MOST_WAIT_S) + 1
+_EXPIRY_LAG_S = 0.25
 _HARMS = (("", "crashes", "failed", "hangs"), (5000, 1, 10, 2))
 
 
@@ -47,12 +48,17 @@ class _Episode:
         self.endings = set()
         self.connections = []
         self.rate_per_s = 30.0
+        self.reloaded_s = 0.0
         self.dispatcher = Dispatcher(self.settings(), [self.connect() for _ in range(3)])
         self.loop = VirtualLoop(self.dispatcher.scheduler)
         self.dispatcher.watchers += [self, self.loop]
 
     def arrived(self, request, at_s):
-        assert self.dispatcher.scheduler.open_requests <= MOST_REQUESTS
+        scheduler = self.dispatcher.scheduler
+        assert scheduler.open_requests <= MOST_REQUESTS
+        oldest_s = next(iter(scheduler.queue.waiting_since_s.values()), at_s)
+        assert at_s <= max(oldest_s + scheduler.settings.max_wait_s, self.reloaded_s) + _EXPIRY_LAG_S
+        assert all(window.request.outcome is None for window in scheduler.pool.waiting)
 
     def ended(self, request):
         assert request not in self.endings, "a request ended twice"
@@ -115,7 +121,7 @@ class _Episode:
         assert self.told == self.recorded
         assert self.told.total() == requests
         assert (scheduler.open_requests, scheduler.occupancy.audio_s, scheduler.backlog_s) == (0, 0, 0)
-        assert not scheduler.pool.waiting
+        assert not any((scheduler.pool.waiting, scheduler.pool._resent, scheduler.pool._reserved))
         assert not any(replica.running for replica in scheduler.replicas)
         assert not any(member.retiring for member in self.dispatcher.health)
 
@@ -155,6 +161,7 @@ class _Episode:
             elif kind == "reload":
                 dispatcher.reconfigure(self.settings())
                 self.loop.reconfigure(now())
+                self.reloaded_s = now()
             elif kind == "rate":
                 self.rate_per_s = rng.choice((10.0, 30.0, 60.0, 150.0))
             else:
