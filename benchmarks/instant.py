@@ -1,5 +1,6 @@
 """What the overhead benchmarks share: servers that answer at once, a clip, and a client that costs little."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -28,15 +29,15 @@ _START_S = 280
 def form(content: bytes, file_name: str) -> bytes:
     """As OpenAI's client lays it out. It is built once, so that the client's share of each time is small."""
     start = f"--{_BOUNDARY}\r\nContent-Disposition: form-data; name="
-    head = f'{start}"model"\r\n\r\nwhisper-1\r\n{start}"file"; filename="{file_name}"\r\n'
-    head += "Content-Type: application/octet-stream\r\n\r\n"
+    head = f'{start}"model"\r\n\r\nwhisper-1\r\n{start}"language"\r\n\r\nen\r\n'
+    head += f'{start}"file"; filename="{file_name}"\r\nContent-Type: application/octet-stream\r\n\r\n'
     return head.encode() + content + f"\r\n--{_BOUNDARY}--\r\n".encode()
 
 
 async def upload(session: aiohttp.ClientSession, url: str, body: bytes) -> None:
     async with session.post(f"{url}/v1/audio/transcriptions", data=body, headers=_HEADERS) as response:
         reply = await response.read()
-    if response.status != 200 or b"kitchen" not in reply:
+    if response.status != 200 or len(json.loads(reply)["text"]) < 50:
         raise SystemExit(f"{url} answered {response.status}: {reply[:300]!r}")
 
 

@@ -5,27 +5,31 @@ Triton is real, and its model answers at once. The three take turns, one call at
 
 import argparse
 import asyncio
+import json
 import random
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from functools import partial
 
 import aiohttp
 import grpc
 import numpy as np
 import uvloop
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks.instant import CLIP, MODEL, bare_server, form, upload
 from benchmarks.verdicts import at_most, report
-from controller.backends.backend import WindowQuery
 from controller.backends.embedded.environment import prepare_environment
+from controller.backends.embedded.repository import HostedModel, shipped_model
 from controller.backends.embedded.server import run_triton
+from controller.backends.triton_tensors import pack
 from controller.experiments.tables import print_table
+from controller.simulation.engines import SlotsModel
 from tests.support.daemon_process import daemon_process
 from tests.support.sounds import wav
-from tests.support.triton import connected
+from tests.support.triton import ENGLISH_PREFIX
 
 WARM_UP_ROUNDS = 200
 
@@ -42,14 +46,32 @@ async def take_turns(calls: dict[str, Callable[[], Awaitable]], rounds: int) -> 
     return {name: times[WARM_UP_ROUNDS:] for name, times in times_ms.items()}
 
 
-async def measure(triton: str, bare_url: str, daemon_url: str, rounds: int) -> dict[str, list[float]]:
-    async with connected(triton, MODEL.name) as backend:
-        request = backend.layout.window_request(WindowQuery(CLIP, language="en"), 448)
+def tensors(model: str) -> service_pb2.ModelInferRequest:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, kind, count, content in (
+        ("WAV", "FP32", len(CLIP), CLIP.tobytes()),
+        ("TEXT_PREFIX", "BYTES", 1, pack(ENGLISH_PREFIX.encode())),
+    ):
+        request.inputs.add(name=name, datatype=kind, shape=[1, count])
+        request.raw_input_contents.append(content)
+    return request
+
+
+async def streamed(stub: service_pb2_grpc.GRPCInferenceServiceStub, request: object) -> None:
+    [message] = [message async for message in stub.ModelStreamInfer(iter([request]))]
+    assert message.infer_response.outputs, message.error_message
+
+
+async def measure(
+    triton: str, model: HostedModel, bare_url: str, daemon_url: str, rounds: int
+) -> dict[str, list[float]]:
     body = form(wav(CLIP), "clip.wav")
     async with aiohttp.ClientSession() as session, grpc.aio.insecure_channel(triton) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        infer = stub.ModelInfer if model is MODEL else partial(streamed, stub)
         calls = {
             "bare upload": partial(upload, session, bare_url, body),
-            "bare gRPC call": partial(service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer, request),
+            "bare gRPC call": partial(infer, tensors(model.name)),
             "shortcue": partial(upload, session, daemon_url, body),
         }
         return await take_turns(calls, rounds)
@@ -57,23 +79,28 @@ async def measure(triton: str, bare_url: str, daemon_url: str, rounds: int) -> d
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=1500)
     rounds = parser.parse_args().rounds
-    with (
-        run_triton(prepare_environment(), [MODEL]) as triton,
-        bare_server() as bare_url,
-        daemon_process(triton=triton) as daemon,
-    ):
-        times_ms = uvloop.run(measure(triton.address, bare_url, daemon.url, rounds))
-    rows = [
-        (name, *(f"{ms:.2f}" for ms in np.percentile(times, (50, 90, 99))))
-        for name, times in times_ms.items()
-    ]
-    print_table(f"{rounds} calls each", ("", "P50 ms", "P90 ms", "P99 ms"), rows)
-    upload_ms, call_ms, daemon_ms = map(np.median, times_ms.values())
-    return report(
-        "Overhead", [at_most("P50 over the sum of the bare", daemon_ms / (upload_ms + call_ms), 2, ".2f")]
-    )
+    engine = json.dumps(asdict(SlotsModel(slots=64, fixed_s=0.0, per_token_s=0.0, network_s=0.0)))
+    models = {
+        "stock tensors, unary": MODEL,
+        "our tensors, decoupled": shipped_model(
+            "whisper_timed", {"engine": engine, "seed": 0, "kappa": "{}"}
+        ),
+    }
+    verdicts = []
+    with run_triton(prepare_environment(), list(models.values())) as triton, bare_server() as bare_url:
+        for kind, model in models.items():
+            with daemon_process("--triton", triton.address, "--model", model.name) as daemon:
+                times_ms = uvloop.run(measure(triton.address, model, bare_url, daemon.url, rounds))
+            rows = [
+                (name, *(f"{ms:.2f}" for ms in np.percentile(times, (50, 90, 99))))
+                for name, times in times_ms.items()
+            ]
+            print_table(f"{kind}, {rounds} calls each", ("", "P50 ms", "P90 ms", "P99 ms"), rows)
+            upload_ms, call_ms, daemon_ms = map(np.median, times_ms.values())
+            verdicts.append(at_most(kind, daemon_ms / (upload_ms + call_ms), 2, ".2f"))
+    return report("P50 through the daemon over the sum of the bare ones", verdicts)
 
 
 if __name__ == "__main__":
