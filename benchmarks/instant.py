@@ -1,15 +1,19 @@
 """What the overhead benchmarks share: servers that answer at once, a clip, and a client that costs little."""
 
+import itertools
 import json
+import secrets
 import socket
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import NamedTuple
 
 import aiohttp
 
@@ -21,21 +25,34 @@ MODEL: HostedModel = replace(stock_model("instant"), entry_point=Path(__file__).
 # A batcher would only add a hop between Triton's threads to the bare call.
 MODEL = replace(MODEL, config=MODEL.config.replace("dynamic_batching {}", ""))
 
-_BOUNDARY = "7d0a9f3c51e84b26a1c4e97b08f2d635"
-_HEADERS = {"Content-Type": f"multipart/form-data; boundary={_BOUNDARY}"}
+KEY = f"sk-{secrets.token_hex(24)}"  # LiteLLM will not start without one
+
+_BOUNDARIES = 64  # clients draw a new one for each request, so no server may gain by caching them
 _START_S = 280
 
 
-def form(content: bytes, file_name: str) -> bytes:
-    """As OpenAI's client lays it out. It is built once, so that the client's share of each time is small."""
-    start = f"--{_BOUNDARY}\r\nContent-Disposition: form-data; name="
+class Form(NamedTuple):
+    headers: dict[str, str]
+    body: bytes
+
+
+def forms(content: bytes, file_name: str) -> Iterator[Form]:
+    """As OpenAI's client lays them out. They are built beforehand, to keep the client's share small."""
+    return itertools.cycle([_form(content, file_name, uuid.uuid4().hex) for _ in range(_BOUNDARIES)])
+
+
+def _form(content: bytes, file_name: str, boundary: str) -> Form:
+    start = f"--{boundary}\r\nContent-Disposition: form-data; name="
     head = f'{start}"model"\r\n\r\nwhisper-1\r\n{start}"language"\r\n\r\nen\r\n'
     head += f'{start}"file"; filename="{file_name}"\r\nContent-Type: application/octet-stream\r\n\r\n'
-    return head.encode() + content + f"\r\n--{_BOUNDARY}--\r\n".encode()
+    body = head.encode() + content + f"\r\n--{boundary}--\r\n".encode()
+    content_type = f"multipart/form-data; boundary={boundary}"
+    return Form({"Content-Type": content_type, "Authorization": f"Bearer {KEY}"}, body)
 
 
-async def upload(session: aiohttp.ClientSession, url: str, body: bytes) -> None:
-    async with session.post(f"{url}/v1/audio/transcriptions", data=body, headers=_HEADERS) as response:
+async def upload(session: aiohttp.ClientSession, url: str, supply: Iterator[Form]) -> None:
+    headers, body = next(supply)
+    async with session.post(f"{url}/v1/audio/transcriptions", data=body, headers=headers) as response:
         reply = await response.read()
     if response.status != 200 or len(json.loads(reply)["text"]) < 50:
         raise SystemExit(f"{url} answered {response.status}: {reply[:300]!r}")

@@ -19,7 +19,7 @@ import numpy as np
 import uvloop
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from benchmarks.instant import CLIP, MODEL, bare_server, form, upload
+from benchmarks.instant import CLIP, MODEL, bare_server, forms, upload
 from benchmarks.verdicts import at_most, report
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.repository import HostedModel, shipped_model
@@ -65,14 +65,14 @@ async def streamed(stub: service_pb2_grpc.GRPCInferenceServiceStub, request: obj
 async def measure(
     triton: str, model: HostedModel, bare_url: str, daemon_url: str, rounds: int
 ) -> dict[str, list[float]]:
-    body = form(wav(CLIP), "clip.wav")
+    clip = wav(CLIP)
     async with aiohttp.ClientSession() as session, grpc.aio.insecure_channel(triton) as channel:
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         infer = stub.ModelInfer if model is MODEL else partial(streamed, stub)
         calls = {
-            "bare upload": partial(upload, session, bare_url, body),
+            "bare upload": partial(upload, session, bare_url, forms(clip, "clip.wav")),
             "bare gRPC call": partial(infer, tensors(model.name)),
-            "shortcue": partial(upload, session, daemon_url, body),
+            "shortcue": partial(upload, session, daemon_url, forms(clip, "clip.wav")),
         }
         return await take_turns(calls, rounds)
 

@@ -21,7 +21,7 @@ import soxr
 import uvloop
 import yaml
 
-from benchmarks.instant import CLIP, MODEL, bare_server, form, listening, upload
+from benchmarks.instant import CLIP, KEY, MODEL, Form, bare_server, forms, listening, upload
 from benchmarks.verdicts import at_least, at_most, report
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.server import EmbeddedTriton, run_triton
@@ -51,12 +51,12 @@ class Cost(NamedTuple):
         return self.requests / self.wall_s
 
 
-def forms() -> dict[str, bytes]:
+def uploads() -> dict[str, Iterator[Form]]:
     cd, wide = (soxr.resample(CLIP, 16_000, rate_hz) for rate_hz in (44_100, 48_000))
     return {
-        "WAV": form(wav(CLIP), "clip.wav"),
-        "MP3": form(encode(cd, "mp3", "libmp3lame", 44_100), "clip.mp3"),
-        "Opus": form(encode(wide, "webm", "libopus", piped=True), "clip.webm"),
+        "WAV": forms(wav(CLIP), "clip.wav"),
+        "MP3": forms(encode(cd, "mp3", "libmp3lame", 44_100), "clip.mp3"),
+        "Opus": forms(encode(wide, "webm", "libopus", piped=True), "clip.webm"),
     }
 
 
@@ -72,10 +72,16 @@ def shortcue(triton: EmbeddedTriton, cores: int) -> Iterator[tuple[str, int]]:
 
 @contextmanager
 def litellm(program: str) -> Iterator[tuple[str, int]]:
-    """One worker, with no database, keys, cache or callbacks. It fetches nothing and reports nothing."""
-    local = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS", "POLICY_TEMPLATES")
+    """One worker, with no database, cache or callbacks. It fetches nothing and reports nothing."""
+    local = (
+        "MODEL_COST_MAP",
+        "ANTHROPIC_BETA_HEADERS",
+        "BLOG_POSTS",
+        "POLICY_TEMPLATES",
+        "AUTOROUTER_PRESETS",
+    )
     environment = os.environ | {f"LITELLM_LOCAL_{name}": "True" for name in local}
-    environment |= {"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR"}
+    environment |= {"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR", "LITELLM_MASTER_KEY": KEY}
     with bare_server() as url, TemporaryDirectory() as folder:
         target = {"model": "openai/whisper-1", "api_base": f"{url}/v1", "api_key": "none"}
         config = Path(folder, "config.yaml")
@@ -91,13 +97,13 @@ def cpu_s(pid: int) -> float:
     return sum(sum(process.cpu_times()[:4]) for process in (root, *root.children(recursive=True)))
 
 
-async def saturate(url: str, pid: int, body: bytes, seconds: float) -> Cost:
+async def saturate(url: str, pid: int, supply: Iterator[Form], seconds: float) -> Cost:
     """Each client sends its next request as soon as its last is answered."""
 
     async def client() -> int:
         answered = 0
         while time.monotonic() < started_s + seconds:
-            await upload(session, url, body)
+            await upload(session, url, supply)
             answered += 1
         return answered
 
@@ -110,13 +116,13 @@ async def saturate(url: str, pid: int, body: bytes, seconds: float) -> Cost:
 
 
 async def measure(setups: dict[str, tuple[str, int]], seconds: float) -> dict[tuple[str, str], Cost]:
-    bodies = forms()
-    costs = {(kind, name): Cost() for kind in bodies for name in setups}
+    supplies = uploads()
+    costs = {(kind, name): Cost() for kind in supplies for name in setups}
     for kind, name in costs:
-        await saturate(*setups[name], bodies[kind], WARM_UP_S)
+        await saturate(*setups[name], supplies[kind], WARM_UP_S)
     for _ in range(TURNS):
         for kind, name in costs:
-            turn = await saturate(*setups[name], bodies[kind], seconds / TURNS)
+            turn = await saturate(*setups[name], supplies[kind], seconds / TURNS)
             costs[kind, name] = costs[kind, name].plus(turn)
     return costs
 

@@ -2,13 +2,12 @@
 
 import asyncio
 import errno
-import re
-from collections.abc import AsyncIterator
 
-from aiohttp import BodyPartReader, MultipartReader, web
+from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from multidict import MultiDict
 
+from controller.api.multipart import FormReader, MalformedError, Part
 from controller.audio.recording import IN_MEMORY_BYTES, Recording
 from controller.core.outcome import Outcome
 from controller.policy import Policy
@@ -22,10 +21,6 @@ MAX_FIELD_BYTES = 2**16
 _MAX_ALL_FIELDS_BYTES = 2**18  # they are parsed on the event loop
 _FREE_FIELDS_BYTES = 2**13  # more than this counts toward uploads.max_memory
 _MAX_FORM_BYTES = 2**20  # all that may surround the file
-_MAX_LINES_BETWEEN_PARTS = 2 * MAX_FIELDS
-_CHUNK_BYTES = 2**20
-# aiohttp's own parser is slow, and loses the field's name if the file's name has a stray quote in it.
-_NAME = re.compile(r""";\s*name\s*=\s*["']?([^"';]*)""", re.IGNORECASE)
 
 
 async def read_upload(request: web.Request, policy: Policy, lease: Lease) -> tuple[MultiDict[str], Recording]:
@@ -42,7 +37,8 @@ async def read_upload(request: web.Request, policy: Policy, lease: Lease) -> tup
 
 
 def _check_head(request: web.Request, max_bytes: int, lease: Lease) -> None:
-    if request.content_type != "multipart/form-data":
+    # Not `request.content_type`, which runs the e-mail parser for each new boundary.
+    if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "multipart/form-data":
         raise _malformed("Send the audio as multipart/form-data, in a field named `file`.")
     if request.headers.get("Content-Encoding", "").strip().lower() not in ("", "identity"):
         message = "Send the form without Content-Encoding. To save bytes, send FLAC or Opus."
@@ -54,18 +50,6 @@ def _check_head(request: web.Request, max_bytes: int, lease: Lease) -> None:
         lease.expect(least_file_bytes)
 
 
-class _FormReader(MultipartReader):
-    """aiohttp skips any number of lines before the first part, without a pause for other requests."""
-
-    _lines = 0
-
-    async def _readline(self) -> bytes:
-        self._lines += 1
-        if self._lines > _MAX_LINES_BETWEEN_PARTS:
-            raise ValueError("no boundary")
-        return await super()._readline()
-
-
 class _Upload:
     def __init__(
         self,
@@ -75,7 +59,8 @@ class _Upload:
         policy: Policy,
         timeout: asyncio.Timeout,
     ) -> None:
-        self._request = request
+        self._body = request.content
+        self._form = FormReader(request.headers["Content-Type"], self._receive)
         self._recording = recording
         self._lease = lease
         self._max_bytes = policy.audio.max_upload
@@ -87,11 +72,10 @@ class _Upload:
     async def read(self) -> MultiDict[str]:
         fields: MultiDict[str] = MultiDict()
         has_file = False
-        async for part in _FormReader(self._request.headers, self._request.content):
-            if not isinstance(part, BodyPartReader):
+        while part := await self._form.next_part():
+            if part.is_multipart:
                 raise _malformed("The form has another multipart body inside it.")
-            named = _NAME.search(part.headers.get("Content-Disposition", ""))
-            name = named[1].strip().removesuffix("[]") if named else ""
+            name = part.name.removesuffix("[]")
             if name == "file":
                 if has_file:
                     raise InvalidRequestError("Send one file in each request.", param="file")
@@ -105,13 +89,13 @@ class _Upload:
             raise _no_file()
         return fields
 
-    async def _read_file(self, part: BodyPartReader) -> None:
-        async for chunk in self._chunks(part):
+    async def _read_file(self, part: Part) -> None:
+        async for chunk in self._form.content():
             if self._recording.size_bytes + len(chunk) > self._max_bytes:
                 raise _too_large(self._max_bytes)
             await self._recording.append(chunk)
         await self._recording.seal()
-        if self._recording.size_bytes < 1024 and part.filename is None:
+        if self._recording.size_bytes < 1024 and not part.has_file_name:
             content = bytes(self._recording.read_at(0, 1024))
             if content and content.isascii() and content.decode().isprintable():
                 raise InvalidRequestError(
@@ -119,12 +103,12 @@ class _Upload:
                     param="file",
                 )
 
-    async def _read_field(self, part: BodyPartReader, name: str) -> str:
+    async def _read_field(self, part: Part, name: str) -> str:
         content = b""
-        async for chunk in self._chunks(part):
+        async for chunk in self._form.content():
             content += chunk
             if len(content) > MAX_FIELD_BYTES:
-                hint = " The audio's field must be named `file`." if part.filename else ""
+                hint = " The audio's field must be named `file`." if part.has_file_name else ""
                 raise _malformed(f"The field {name[:40]!r} is over {format_size(MAX_FIELD_BYTES)}.{hint}")
         self._fields_bytes += len(name) + len(content)
         if self._fields_bytes > _MAX_ALL_FIELDS_BYTES:
@@ -132,14 +116,12 @@ class _Upload:
         self._lease.keep_fields(max(0, self._fields_bytes - _FREE_FIELDS_BYTES))
         return content.decode("utf-8-sig", "replace")
 
-    async def _chunks(self, part: BodyPartReader) -> AsyncIterator[bytes]:
-        loop = asyncio.get_running_loop()
-        while not part.at_eof():
-            chunk = await part.read_chunk(_CHUNK_BYTES)
-            # Each byte buys time, but none can be saved up: a fast start does not excuse a drip.
-            earned_s = (self._timeout.when() or 0.0) + len(chunk) / self._min_bytes_per_s
-            self._timeout.reschedule(min(earned_s, loop.time() + self._stall_s))
-            yield chunk
+    async def _receive(self) -> bytes:
+        chunk = await self._body.readany()
+        # Each byte buys time, but none can be saved up: a fast start does not excuse a drip.
+        earned_s = (self._timeout.when() or 0.0) + len(chunk) / self._min_bytes_per_s
+        self._timeout.reschedule(min(earned_s, asyncio.get_running_loop().time() + self._stall_s))
+        return chunk
 
 
 def _explain(error: BaseException, policy: Policy) -> BaseException:
@@ -153,9 +135,7 @@ def _explain(error: BaseException, policy: Policy) -> BaseException:
         return RequestError(Outcome.UNAVAILABLE, "The server has no disk space left for this upload.")
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
         return RequestError(Outcome.UNAVAILABLE, "The server has too many files open to take this upload.")
-    if isinstance(
-        error, ValueError | RuntimeError | AssertionError | HttpProcessingError | web.RequestPayloadError
-    ):
+    if isinstance(error, MalformedError | HttpProcessingError | web.RequestPayloadError):
         return _malformed("The multipart body is malformed or cut short; check the boundary in Content-Type.")
     return error
 
