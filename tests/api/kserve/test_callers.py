@@ -29,6 +29,11 @@ APP, OPS = [("authorization", "Bearer app-key")], [("authorization", "Bearer ops
 CLIP = request("infer_bls", say(1), id="clip")
 
 
+def calls_in_memory():
+    gc.collect()
+    return sum(type(each) is WhisperCall for each in gc.get_objects())
+
+
 async def code_of(call):
     return (await call.code()).name
 
@@ -96,12 +101,12 @@ async def test_with_no_replica_left_it_is_unready_and_unavailable(server):
 async def test_a_refusal_that_waits_its_turn_on_a_stream_does_not_keep_the_audio(server, engine):
     async with door_to(server, "infer_bls", access=ACCESS) as door:
         engine.hold()
+        before = calls_in_memory()
         stream = door.stub.ModelStreamInfer(metadata=APP)
         for _ in range(6):
             await stream.write(CLIP)
         await until(lambda: len(door.ended) == 5)
-        gc.collect()
-        kept = sum(type(each) is WhisperCall for each in gc.get_objects())
+        kept = calls_in_memory() - before
         engine.release()
         refused = ["quota" in (await stream.read()).error_message for _ in range(6)]
     assert (kept, refused) == (1, [False] + [True] * 5)
