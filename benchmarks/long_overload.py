@@ -1,6 +1,6 @@
 """Ten minutes at three times capacity, from OpenAI SDK clients that retry as they do by default.
 
-The engine is modelled, on a real Triton. The set-ups run side by side, each with its own processes.
+The engine is modelled, on a real Triton.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 import urllib.request
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 
@@ -26,7 +27,6 @@ from tests.support.daemon_process import SAMPLE
 from tests.support.fleet import Tally, capacity_per_s, daemon_before, fleet
 
 ENGINE = SlotsModel(slots=4, fixed_s=0.6, per_token_s=0.01)
-POLICIES = {"default policy": "", "queue of 100": "queue: {max_requests: 100}"}
 LOAD = 3
 SDK_CLIENTS = 200  # one client's pool slows down with the square of its connections
 PROBE_EVERY_S = 0.1
@@ -37,7 +37,7 @@ def watch(url, pid, span_s):
     """In a process of its own, so that the clients' work is not in its times."""
     daemon, samples, end_s = psutil.Process(pid), [], time.monotonic() + span_s
     while (began_s := time.monotonic()) < end_s:
-        with urllib.request.urlopen(f"{url}/healthz", timeout=30) as response:
+        with suppress(TimeoutError), urllib.request.urlopen(f"{url}/healthz", timeout=30) as response:
             response.read()
         samples.append((1000 * (time.monotonic() - began_s), daemon.memory_info().rss / 2**20))
         time.sleep(PROBE_EVERY_S)
@@ -75,43 +75,35 @@ async def offer(url, rate_per_s, span_s):
     return [tally.per_s(*span) for span in itertools.pairwise(edges_s)], statuses, lags_s
 
 
-async def measure(name, span_s):
+async def measure(policy, span_s):
     async with fleet(ENGINE) as [triton]:
         capacity = await capacity_per_s(triton, 2 * ENGINE.slots, span_s / 20)
-        async with daemon_before([triton], POLICIES[name]) as daemon:
-            with processes() as pool:
+        async with daemon_before([triton], policy) as daemon:
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 watching = asyncio.wrap_future(pool.submit(watch, daemon.url, daemon.process.pid, span_s))
                 rates, statuses, lags_s = await offer(daemon.url, LOAD * capacity, span_s)
                 healthz_ms, memory_mib = await watching
             faults = daemon.log.count("Traceback")
     memory_mib = [tenth.max() for tenth in np.array_split(memory_mib, TENTHS)]
     print(
-        f"{name}: capacity {capacity:.2f}/s; offered {len(lags_s) / span_s:.2f}/s, at P99 "
-        f"{1000 * np.percentile(lags_s, 99):.0f} ms late; replies {dict(statuses)}\n"
+        f"capacity {capacity:.2f}/s; offered {len(lags_s) / span_s:.2f}/s; replies {dict(statuses)}\n"
         f"  in each tenth, completed/s: {' '.join(f'{rate:.2f}' for rate in rates)}\n"
         f"  in each tenth, MiB: {' '.join(f'{size:.0f}' for size in memory_mib)}\n"
         f"  /healthz: median {np.median(healthz_ms):.1f} ms, worst {healthz_ms.max():.0f} ms"
     )
     growth = max(memory_mib[TENTHS // 2 :]) / max(memory_mib[: TENTHS // 2]) - 1
     return [
-        at_least(f"{name}: throughput over capacity, worst tenth", min(rates) / capacity, 0.9, ".1%"),
-        at_most(f"{name}: peak memory, second half over first", growth, 0.05, "+.1%"),
-        at_most(f"{name}: /healthz P99, ms", np.percentile(healthz_ms, 99), 50, ".1f"),
-        at_most(f"{name}: tracebacks in the log", faults, 0, "d"),
+        at_most("the clients' lag at P99, s (or the run is void)", np.percentile(lags_s, 99), 1, ".2f"),
+        at_least("throughput over capacity, worst tenth", min(rates) / capacity, 0.9, ".1%"),
+        at_most("peak memory, second half over first", growth, 0.05, "+.1%"),
+        at_most("/healthz P99, ms", np.percentile(healthz_ms, 99), 50, ".1f"),
+        at_most("tracebacks in the log", faults, 0, "d"),
     ]
-
-
-def processes():
-    return ProcessPoolExecutor(mp_context=get_context("spawn"))
-
-
-def run(name, span_s):
-    return asyncio.run(measure(name, span_s))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
-    with processes() as pool:
-        results = list(pool.map(run, POLICIES, itertools.repeat(parser.parse_args().seconds)))
-    sys.exit(report(f"At {LOAD} times capacity", [verdict for verdicts in results for verdict in verdicts]))
+    parser.add_argument("--keys", default="", help="policy YAML, such as 'queue: {max_requests: 100}'")
+    given = parser.parse_args()
+    sys.exit(report(f"At {LOAD} times capacity", asyncio.run(measure(given.keys, given.seconds))))
