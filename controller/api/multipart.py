@@ -54,6 +54,10 @@ class FormReader:
 
     async def content(self) -> AsyncIterator[bytes]:
         end = b"\r\n" + self._marker
+        while len(self._unread) < len(end):
+            await self._read_more()
+        if self._unread.startswith((self._marker + b"\r\n", self._marker + b"--")):
+            self._unread = b"\r\n" + self._unread  # RFC 2046 lets an empty part go without a line
         while (found := self._unread.find(end)) < 0:
             if len(self._unread) > _LEAST_CHUNK_BYTES:  # its last bytes may be the start of the marker
                 chunk, self._unread = self._unread[: -len(end)], self._unread[-len(end) :]

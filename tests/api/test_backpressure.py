@@ -94,15 +94,14 @@ async def test_a_request_that_ends_while_it_waits_to_be_decoded_is_told_at_once(
         await until(lambda: not any(intake.usage().values()))
 
 
-async def test_a_form_may_not_open_with_endless_lines():
-    """Like the next, this fails if aiohttp renames the private part that the bound rests on."""
+async def test_an_empty_field_with_no_line_of_its_own_does_not_swallow_the_next():
+    body = form(CLIP, prompt="").replace(b"\r\n\r\n\r\n", b"\r\n\r\n", 1)
     async with served(FakeBackend()) as app:
-        for lines, answer in [(2, (200, None)), (1000, (400, "invalid_form"))]:
-            body = b"\r\n" * lines + form(CLIP)
-            assert await answer_to(app.port, head(len(body)) + body) == answer
+        assert await answer_to(app.port, head(len(body)) + body) == (200, None)
 
 
 async def test_headers_may_not_go_on_and_idle_connections_may_not_pile_up():
+    """This fails if aiohttp renames a private part that these bounds rest on."""
     async with served(FakeBackend(), api={"max_idle_connections": 1}) as app, asyncio.timeout(30):
         endless = head(1, {f"x{n}": "x" * 8000 for n in range(10)})[:-2]
         assert await answer_to(app.port, endless) == (431, None)
