@@ -35,6 +35,12 @@ class Container:
         if ignore_wav_length:
             self._options["ignore_length"] = "1"
 
+    def stated_s(self) -> float:
+        """The length in the header, which may be wrong. 0 if there is none."""
+        with self._track() as track:
+            assert isinstance(track.container, av.container.InputContainer)
+            return (track.container.duration or 0) / av.time_base
+
     def lengths_s(self) -> Iterator[float]:
         """Yield the length of each packet without decoding it. Unlike a header, their sum can be trusted."""
         with self._track() as track:

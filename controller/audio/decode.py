@@ -1,6 +1,7 @@
 """Turns a recording into blocks at 16 kHz, a bounded piece at a time."""
 
 from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import soxr
@@ -18,18 +19,28 @@ _PACKETS_A_STEP = 10_000
 _TYPICAL_BYTES_A_SECOND = 16_000  # 128 kbit/s
 
 
+class Job(NamedTuple):
+    """All that another process needs to decode the same samples."""
+
+    content: bytes
+    max_duration_s: float
+    split_channels: bool
+
+
 class Decoder:
     """Constructing one reads at most a header. The rest is heavy, and is left to a thread."""
 
     def __init__(self, recording: Recording, *, max_duration_s: float, split_channels: bool = False) -> None:
         if not recording.size_bytes:
             raise BadAudioError("The file is empty.")
+        self._recording = recording
         self._max_duration_s = max_duration_s
         self._split_channels = split_channels
         wav = parse_wav(recording)
         self._wav = wav if wav and wav.dtype else None
         self._container = Container(recording, ignore_wav_length=bool(wav and wav.header_is_short))
         self.decoded_samples = 0
+        self.decoded_elsewhere: list[Samples] | None = None  # if set, `blocks` has nothing left to decode
         # The best figure so far: a guess from the size, then the packets' sum, then the decoded samples.
         self.duration_s = min(recording.size_bytes / _TYPICAL_BYTES_A_SECOND, max_duration_s)
         if self._wav:
@@ -39,6 +50,17 @@ class Decoder:
     def is_raw(self) -> bool:
         """Whether the bytes are already 16 kHz mono PCM, so that there is nothing to decode."""
         return self._wav is not None and (self._wav.rate_hz, self._wav.channels) == (RATE_HZ, 1)
+
+    @property
+    def needs_ffmpeg(self) -> bool:
+        return self._wav is None
+
+    def job(self) -> Job:
+        content = bytes(self._recording.read_at(0, self._recording.size_bytes))
+        return Job(content, self._max_duration_s, self._split_channels)
+
+    def stated_s(self) -> float:
+        return self._container.stated_s()
 
     def measure(self) -> Iterator[None]:
         """Find `duration_s` far sooner than decoding would. Yields between steps of bounded work."""
@@ -54,7 +76,7 @@ class Decoder:
     def blocks(self) -> Generator[Samples, None, None]:
         """Yield blocks shaped (channels, length). There is one channel unless they are split."""
         limit = to_samples(self._max_duration_s)
-        for block in _resampled(self._checked_blocks()):
+        for block in self._take_decoded() or _resampled(self._checked_blocks()):
             if block.shape[1]:
                 self.decoded_samples += block.shape[1]
                 if self.decoded_samples > limit:
@@ -64,6 +86,10 @@ class Decoder:
         if not self.decoded_samples:
             raise BadAudioError("The file holds no audio samples.")
         self.duration_s = self.decoded_samples / RATE_HZ
+
+    def _take_decoded(self) -> list[Samples] | None:
+        blocks, self.decoded_elsewhere = self.decoded_elsewhere, None
+        return blocks
 
     def _checked_blocks(self) -> Iterator[tuple[int, Samples]]:
         for rate_hz, block in (self._wav or self._container).blocks():

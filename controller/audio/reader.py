@@ -5,13 +5,14 @@ import os
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from controller.audio.decode import Decoder
+from controller.audio.processes import DecodeProcesses
 from controller.audio.recording import Recording
 from controller.audio.samples import Samples, to_samples, to_seconds
 from controller.audio.windows import MAX_WINDOW, CutRules, Window, WindowCutter
@@ -28,6 +29,7 @@ class DecodePools:
         threads = threads or _usable_cores()
         self.short = ThreadPoolExecutor(threads, "decode-short")
         self.long = ThreadPoolExecutor(threads, "decode-long")
+        self.processes = DecodeProcesses(threads - 1)
         self._steps_at_once = 2 * threads  # one running on each thread, and one ready to follow it
         self._turns: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -38,6 +40,7 @@ class DecodePools:
     def close(self) -> None:
         self.short.shutdown(wait=False, cancel_futures=True)
         self.long.shutdown(wait=False, cancel_futures=True)
+        self.processes.close()
 
 
 def _usable_cores() -> int:
@@ -137,8 +140,10 @@ class WindowReader:
 
     def _work(self) -> list[Window]:
         started_s = time.perf_counter()
+        may_share = self._decoder.needs_ffmpeg and self._recording.in_memory and not self._is_long
         try:
-            return next(self._steps)
+            with self._pools.processes.sharing(self._decoder) if may_share else nullcontext():
+                return next(self._steps)
         finally:
             self.worked_s += time.perf_counter() - started_s
 

@@ -18,6 +18,7 @@ _DTYPES = {(_PCM, 16): "<i2", (_PCM, 32): "<i4", (_FLOAT, 32): "<f4"}  # FFmpeg 
 _MAX_CHUNKS = 64
 _MAX_TRAILER_BYTES = 1024  # more than this after the audio, unless it is metadata, is audio too
 _BLOCK_VALUES = 2**19
+_LARGEST_FLOAT = 1e6
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,13 +50,13 @@ class Wav:
 
 
 def to_float(values: np.ndarray) -> Samples:
-    """Scale PCM of any type to a full scale of 1."""
+    """Scale PCM of any type to a full scale of 1. Writable 32-bit floats are not copied."""
     if values.dtype.kind == "f":
         with np.errstate(over="ignore"):
-            floats = values.astype(np.float32)
-        usable = np.abs(floats) < 1e6  # False for NaN too, one of which would spoil its whole window
-        if not usable.all():
-            floats[~usable] = 0
+            floats: Samples = np.require(values, np.float32, "W")
+        # NaN fails these comparisons too, and one of them would spoil its whole window.
+        if not (floats.min(initial=0) > -_LARGEST_FLOAT and floats.max(initial=0) < _LARGEST_FLOAT):
+            floats[~(np.abs(floats) < _LARGEST_FLOAT)] = 0
         return floats
     floats = values.astype(np.float32)
     floats *= 2.0 ** (1 - 8 * values.itemsize)
