@@ -43,14 +43,21 @@ def peak_bytes(pid: int) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
+def client_descriptors(process: psutil.Process) -> int:
+    """Without the one for each decoding process, which starts when it is first needed."""
+    return process.num_fds() - sum(
+        "controller.audio.process_main" in it.cmdline() for it in process.children()
+    )
+
+
 def leftovers(daemon: DaemonProcess) -> list[Verdict]:
     port, process = int(daemon.url.rpartition(":")[2]), psutil.Process(daemon.process.pid)
     verdicts = []
     for seed in SEEDS:
-        descriptors = process.num_fds()
+        descriptors = client_descriptors(process)
         answers = asyncio.run(quit_at_random(port, 1000, seed, spread_s=3))
         time.sleep(1)
-        grown = process.num_fds() - descriptors
+        grown = client_descriptors(process) - descriptors
         status = daemon.status()
         print(f"seed {seed}: {process.memory_info().rss / MIB:.0f} MiB resident; {dict(answers)}")
         verdicts += [

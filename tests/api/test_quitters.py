@@ -47,7 +47,8 @@ async def test_a_thousand_clients_that_hang_up_or_stall_leave_nothing_behind(tri
             most = {name: max(amount, most[name]) for name, amount in held().items()}
             await asyncio.wait([quitting], timeout=0.1)
         await until(lambda: held() == before and len(asyncio.all_tasks()) <= tasks, 30)
-        await until(lambda: psutil.Process().num_fds() <= descriptors)
+        decoders = app.services.pools.processes.idle  # each has a socket
+        await until(lambda: psutil.Process().num_fds() <= descriptors + len(decoders))
         app.services.policy.replace(Policy(version=1))
         assert (await app.transcribe(wav(say(2)), language="en")).text
 
