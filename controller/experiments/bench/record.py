@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controller.core.jobs import Request
 from controller.core.objectives import Objective
-from controller.core.outcome import Outcome
-from controller.core.traits import Traits
 from controller.experiments.bench.distributions import LengthGroup, Spread, by_length
 from controller.experiments.bench.little import Little, check_little
 from controller.experiments.bench.run import Run
@@ -146,18 +143,13 @@ def record_of(run: Run, label: str, objectives: Sequence[Objective]) -> Record |
 
 
 def _verdict(objective: Objective, rows: Sequence[Row]) -> Verdict:
-    misses = [missed for row in rows if (missed := objective.missed_by(_request(row))) is not None]
+    misses = [missed for row in rows if (missed := objective.missed_by(row.request())) is not None]
     if not misses:
         return Verdict(objective.name, 0, math.nan, None)
     miss_share = sum(misses) / len(misses)
     return Verdict(
         objective.name, len(misses), 1 - miss_share, miss_share <= objective.allowed_miss_share + 1e-9
     )
-
-
-def _request(row: Row) -> Request:
-    outcome = Outcome.COMPLETED if row.outcome == "completed" else Outcome.FAILED
-    return Request(0.0, row.audio_s, Traits(language=row.language), outcome=outcome, ended_s=row.latency_s)
 
 
 def _work(run: Run, done: Sequence[Row], span_s: float) -> Work:

@@ -14,6 +14,7 @@ from controller.experiments.bench.engine import Engine
 from controller.experiments.bench.loads import Load
 from controller.experiments.bench.sampling import QueueSample, Sampler, UsageSample
 from controller.experiments.bench.setups import DaemonProcess, Setup, daemon_process
+from controller.experiments.load.process import why_failed
 from controller.experiments.load.rows import Row, read_rows
 
 _SAMPLE_EVERY_S = 0.25
@@ -93,7 +94,7 @@ def _rows_so_far(path: Path, locust: Child) -> Iterator[int]:
                 break
             time.sleep(_SAMPLE_EVERY_S)
     if locust.process.returncode:
-        raise locust.failure("failed")
+        raise BenchError(why_failed(locust.log()))
 
 
 def _check_running(engine: Engine, daemon: DaemonProcess | None) -> None:
