@@ -57,8 +57,8 @@ def tensors(model: str) -> service_pb2.ModelInferRequest:
     return request
 
 
-async def streamed(stub: service_pb2_grpc.GRPCInferenceServiceStub, request: object) -> None:
-    [message] = [message async for message in stub.ModelStreamInfer(iter([request]))]
+async def streamed(method: grpc.aio.UnaryStreamMultiCallable, request: object) -> None:
+    [message] = [message async for message in method(request)]
     assert message.infer_response.outputs, message.error_message
 
 
@@ -67,8 +67,13 @@ async def measure(
 ) -> dict[str, list[float]]:
     clip = wav(CLIP)
     async with aiohttp.ClientSession() as session, grpc.aio.insecure_channel(triton) as channel:
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        infer = stub.ModelInfer if model is MODEL else partial(streamed, stub)
+        unary = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
+        stream = channel.unary_stream(  # cheaper than the stub's, which takes an iterator
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            service_pb2.ModelInferRequest.SerializeToString,
+            service_pb2.ModelStreamInferResponse.FromString,
+        )
+        infer = unary if model is MODEL else partial(streamed, stream)
         calls = {
             "bare upload": partial(upload, session, bare_url, forms(clip, "clip.wav")),
             "bare gRPC call": partial(infer, tensors(model.name)),

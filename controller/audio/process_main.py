@@ -4,6 +4,7 @@ import pickle
 import sys
 from contextlib import suppress
 
+from controller.audio.allocator import reuse_freed_buffers
 from controller.audio.decode import Decoder, Job
 from controller.audio.errors import BadAudioError
 from controller.audio.recording import Recording
@@ -22,7 +23,8 @@ def decode_clip(job: Job) -> list[Samples] | None:
 
 
 def main() -> None:
-    answer = None
+    reuse_freed_buffers()
+    answer = None  # the first only says that this process is ready
     with suppress(ConnectionError, EOFError, pickle.UnpicklingError):  # the daemon has gone
         while True:
             pickle.dump(answer, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)

@@ -24,12 +24,6 @@ log = logging.getLogger(__name__)
 MAX_PROCESSES = 7  # with more, the event loop is the limit
 _TIMEOUT_S = 30.0
 _FAILURES = (OSError, EOFError, pickle.UnpicklingError)
-_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",
-    # Otherwise glibc gives a clip's buffers back, and faults them in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(2**23),
-    "MALLOC_TRIM_THRESHOLD_": str(2**25),
-}
 
 
 class DecodeProcesses:
@@ -108,7 +102,7 @@ class _Child:
                 [sys.executable, "-P", "-m", "controller.audio.process_main"],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the daemon; this one ends when its input does
             )
 
