@@ -84,7 +84,7 @@ async def measure(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1500)
+    parser.add_argument("--rounds", type=int, default=1000)
     rounds = parser.parse_args().rounds
     engine = json.dumps(asdict(SlotsModel(slots=64, fixed_s=0.0, per_token_s=0.0, network_s=0.0)))
     models = {

@@ -130,7 +130,7 @@ async def measure(setups: dict[str, tuple[str, int]], seconds: float) -> dict[tu
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--litellm", help="LiteLLM's program; without it, only the daemon is measured")
-    parser.add_argument("--seconds", type=float, default=12, help="for each set-up and format")
+    parser.add_argument("--seconds", type=float, default=9, help="for each set-up and format")
     arguments = parser.parse_args()
     with ExitStack() as stack:
         triton = stack.enter_context(run_triton(prepare_environment(), [MODEL]))

@@ -37,17 +37,16 @@ class FormReader:
             raise MalformedError
         self._marker = b"--" + boundary[1].encode(errors="surrogateescape")
         self._read = read
-        self._unread = b"\n"  # so that a marker on the first line follows a line's end, as the others do
+        self._unread = bytearray(b"\n")  # so that a marker on the first line follows a line's end too
 
     async def next_part(self) -> Part | None:
         start = b"\n" + self._marker
         while (found := self._unread.find(start, 0, MAX_HEAD_BYTES)) < 0:
             await self._read_more_head()
-        self._unread = self._unread[found + len(start) :]
+        del self._unread[: found + len(start)]
         while not self._unread.startswith(b"--"):  # which marks the last
             if end := _END_OF_HEAD.search(self._unread, 0, MAX_HEAD_BYTES):
-                head, self._unread = self._unread[: end.start()], self._unread[end.end() :]
-                return _describe(head.decode(errors="replace"))
+                return _describe(self._take(end.end()).decode(errors="replace"))
             await self._read_more_head()
         await self._await_end()
         return None
@@ -57,14 +56,17 @@ class FormReader:
         while len(self._unread) < len(end):
             await self._read_more()
         if self._unread.startswith((self._marker + b"\r\n", self._marker + b"--")):
-            self._unread = b"\r\n" + self._unread  # RFC 2046 lets an empty part go without a line
+            self._unread[:0] = b"\r\n"  # RFC 2046 lets an empty part go without a line
         while (found := self._unread.find(end)) < 0:
             if len(self._unread) > _LEAST_CHUNK_BYTES:  # its last bytes may be the start of the marker
-                chunk, self._unread = self._unread[: -len(end)], self._unread[-len(end) :]
-                yield chunk
+                yield self._take(len(self._unread) - len(end))
             await self._read_more()
-        chunk, self._unread = self._unread[:found], self._unread[found:]
-        yield chunk
+        yield self._take(found)
+
+    def _take(self, size_bytes: int) -> bytes:
+        taken = bytes(memoryview(self._unread)[:size_bytes])
+        del self._unread[:size_bytes]  # which moves nothing
+        return taken
 
     async def _read_more_head(self) -> None:
         if len(self._unread) >= MAX_HEAD_BYTES:
