@@ -9,6 +9,7 @@ from controller.core.jobs import Request
 from controller.core.objectives import Objective
 from controller.core.outcome import Outcome
 from controller.core.traits import Traits
+from controller.service.quotas import QUOTA_EXCEEDED
 from controller.service.stages import Stage, StageClock
 from controller.service.ticket import Ticket
 
@@ -73,8 +74,11 @@ class Entry:
         """Whether it missed the objective, or None if it does not count toward it.
 
         One that was refused unread misses every objective that it may have matched. Otherwise an objective
-        for short clips would look best just when they are all being turned away.
+        for short clips would look best just when they are all being turned away. A quota is there to protect
+        the objectives, so a tenant that runs into its own must not be able to break them.
         """
+        if self.code == QUOTA_EXCEEDED:
+            return None
         traits, audio_s = self.traits, self.audio_s
         if audio_s is None:
             traits = replace(traits, language=traits.language or objective.match.language)

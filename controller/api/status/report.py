@@ -122,7 +122,7 @@ class Reporter:
         """The busiest first."""
         weights = self._scheduler.settings.tenant_weights
         opened = Counter(self._traffic.open.values())
-        queued = Counter(request.traits.tenant for request in self._scheduler.queue.waiting_since_s)
+        queued = Counter(map(self._traffic.open.get, self._scheduler.queue.waiting_since_s))
         completed, refused = Counter[str](), Counter[str]()
         for second in self._traffic.since(now - RECENT_S):
             for (name, outcome), count in second.outcomes_by_tenant.items():

@@ -13,6 +13,7 @@ from controller.core.scheduler import Scheduler
 from controller.service.entry import Entry
 
 KEPT_S = 600
+MOST_SCANNED = 1000  # open requests, so that a look at a full queue does not hold up the event loop
 
 
 @dataclass(slots=True)
@@ -95,12 +96,18 @@ class Traffic:
 
     def attainment(self, objective: Objective, span_s: float, now: float) -> Attainment:
         """Ended requests alone would hide starvation: under SJF the late ones are still queued."""
-        # This can scan a full queue, so the allowance is written out.
-        covers, per_audio_s, before_s = (
-            objective.match.covers,
-            objective.per_audio_second_s,
-            now - objective.within_s,
-        )
-        late = [each for each in self.open if each.arrived_s + per_audio_s * each.audio_s < before_s]
-        late_open = sum([covers(each.traits, each.audio_s) for each in late])
+
+        def count_late(requests: list[Request]) -> int:
+            return sum(
+                now - each.arrived_s > objective.allowance_s(each.audio_s)
+                and objective.match.covers(each.traits, each.audio_s)
+                for each in requests
+            )
+
+        # The newest are all counted, since a few commands may wait among thousands of files.
+        requests, half = list(self.open), MOST_SCANNED // 2
+        late_open = count_late(requests[-half:])
+        if older := requests[:-half]:
+            sample = older[:: math.ceil(len(older) / half)]
+            late_open += round(count_late(sample) * len(older) / len(sample))
         return Attainment(objective, *self.verdicts(objective, now - span_s), late_open)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from controller.api.status.timeline import Timeline
-from controller.api.status.traffic import KEPT_S, Attainment, Traffic
+from controller.api.status.traffic import KEPT_S, MOST_SCANNED, Attainment, Traffic
 from controller.control.cause import Cause
 from controller.control.loop import ControlLoop, Decision
 from controller.core.jobs import Request
@@ -62,6 +62,23 @@ def test_a_request_that_still_waits_misses_once_it_is_late_and_only_once(traffic
     traffic.ended(waiting)
     answer(traffic, 3, latency_s=3)
     assert traffic.attainment(SHORT, 60, now=3).share == 0.5
+
+
+def test_a_full_queue_is_sampled_and_its_newest_are_counted(traffic, monkeypatch):
+    for number in range(10_000):
+        traffic.arrived(Request(0.0, 1.0 if number < 3000 or number == 9998 else 20.0), 0.0)
+    looked_at = []
+    monkeypatch.setattr(Objective, "allowance_s", lambda _, audio_s: looked_at.append(audio_s) or 2.0)
+    assert traffic.attainment(SHORT, 60, now=3).late_open == pytest.approx(3001, rel=0.01)
+    assert len(looked_at) <= MOST_SCANNED
+    for request in list(traffic.open)[:3000]:
+        traffic.ended(request)
+    assert traffic.attainment(SHORT, 60, now=3).late_open == 1
+
+
+def test_a_tenant_past_its_quota_breaks_no_objective(traffic):
+    traffic.answered(Entry(Door.HTTP, "/", outcome=Outcome.REJECTED, code="quota_exceeded"), 1)
+    assert traffic.attainment(SHORT, 60, now=1).holds is None
 
 
 @pytest.mark.parametrize(("met", "missed", "holds"), [(999, 1, True), (998, 1, False)])
