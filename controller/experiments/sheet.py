@@ -157,6 +157,7 @@ class Sheet:
 
     def _find_header(self, lines: list[str], names: Sequence[str]) -> tuple[int, str, tuple[str, ...]]:
         top = [line[:10_000] for line in lines[:_HEADER_WITHIN_LINES]]
+        headers = []
         for number, line in enumerate(top, 1):
             split = {
                 mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
@@ -165,7 +166,9 @@ class Sheet:
             delimiter = max(_DELIMITERS, key=lambda mark: len(split[mark]))
             titles = tuple(title.strip() for title in split[delimiter])
             if any(_unit_s(title, name) for title in titles for name in names):
-                return number, delimiter, titles
+                headers.append((number, delimiter, titles))
+        if headers:  # a title such as "Arrival times" has a column's name too
+            return max(headers, key=lambda header: sum(title[:1].isalpha() for title in header[2]))
         if all(_NUMBER.fullmatch(line.strip()) for line in top if line.strip()):
             return 0, "\t", (names[0],)
         wanted = ", ".join(f"{name}_s" for name in names[:3])

@@ -53,10 +53,10 @@ def read_durations(path: Path) -> list[float]:
     durations_s = []
     for file in _files(path):
         sheet = Sheet(file, DURATION_NAMES)
-        if recorded := _recorded(sheet):
-            durations_s += engine_load(_requests(recorded[0], recorded=True))["audio_s"].tolist()
-        else:
-            durations_s += _durations(sheet.main)
+        if _recorded(sheet):
+            durations_s = [each for each in read_traffic(path).requests["audio_s"].tolist() if each > 0]
+            break
+        durations_s += _durations(sheet.main)
     if not durations_s:
         raise _no_requests(path)
     return durations_s
@@ -83,19 +83,29 @@ def read_arrivals(path: Path) -> list[TracedRequest]:
 def read_traffic(path: Path, progress: Callable[[str], None] = lambda _: None) -> Traffic:
     """A file, or every one in a folder, with rows in any order. Only a recorded trace has windows."""
     files = _files(path)
+    alone = len(files) == 1
     requests, windows = [np.empty(0, REQUEST_COLUMNS)], [np.empty(0, WINDOW_COLUMNS)]
     for number, file in enumerate(files, 1):
         progress(f"Reading file {number} of {len(files)}")
         sheet = Sheet(file, _ARRIVAL_NAMES)
         if recorded := _recorded(sheet):
-            requests.append(_requests(recorded[0], recorded=True))
-            windows.append(_windows(recorded[1]))
+            requests.append(_requests(recorded[0], recorded=True, alone=alone))
+            windows.append(_windows(recorded[1], alone=alone))
         else:
-            requests.append(_requests(sheet, recorded=False))
+            requests.append(_requests(sheet, recorded=False, alone=alone))
     traffic = Traffic(by_time(engine_load(np.concatenate(requests))), by_time(np.concatenate(windows)))
     if not len(traffic.requests):
         raise _no_requests(path)
+    _guess_unread_lengths(traffic.requests)
     return traffic
+
+
+def _guess_unread_lengths(requests: Table) -> None:
+    """A request that was refused before its upload takes the length of another, drawn at random."""
+    audio_s = requests["audio_s"]
+    unread, known_s = np.isnan(audio_s) & ~ended_as(requests, None), audio_s[~np.isnan(audio_s)]
+    if len(known_s):
+        audio_s[unread] = np.random.default_rng(0).choice(known_s, unread.sum())
 
 
 def _files(path: Path) -> list[Path]:
@@ -141,13 +151,13 @@ def _is_whole(version: str) -> bool:
     return bool(version)
 
 
-def _requests(sheet: Sheet, *, recorded: bool) -> Table:
+def _requests(sheet: Sheet, *, recorded: bool, alone: bool) -> Table:
     if recorded and not len(sheet):
         return np.empty(0, REQUEST_COLUMNS)
     table = np.empty(len(sheet), REQUEST_COLUMNS)
     for name in ("audio_s", "sent_audio_s", "windows", "tokens", "prepare_s", "latency_s"):
         table[name] = math.nan
-    table["at_s"] = times_s(sheet.main)
+    table["at_s"] = times_s(sheet.main, alone=alone)
     table["traits"] = _traits(sheet)
     if tokens := sheet.column(["tokens"]):
         table["tokens"] = _counts(tokens)
@@ -157,18 +167,17 @@ def _requests(sheet: Sheet, *, recorded: bool) -> Table:
             audio = sheet.column([name for name in DURATION_NAMES if name != "audio"])
         table["audio_s"] = _durations(audio) if audio else math.nan
         return table
-    for name in ("audio", "sent_audio", "latency"):
-        table[f"{name}_s"] = _spans(_needed(sheet, name))
-    table["prepare_s"] = _needed(sheet, "prepare").seconds(blank=math.nan)
+    for name, blank in (("audio", math.nan), ("sent_audio", None), ("prepare", math.nan), ("latency", None)):
+        table[f"{name}_s"] = _spans(_needed(sheet, name), blank)
     table["windows"] = _counts(_needed(sheet, "windows"))
     table["outcome"] = _needed(sheet, "outcome").parsed(lambda text: _one_of(text, list(Outcome)))
     return table
 
 
-def _windows(sheet: Sheet) -> Table:
+def _windows(sheet: Sheet, *, alone: bool) -> Table:
     table = np.empty(len(sheet), WINDOW_COLUMNS)
     if len(sheet):
-        table["at_s"] = times_s(sheet.main)
+        table["at_s"] = times_s(sheet.main, alone=alone)
         table["audio_s"] = _spans(_needed(sheet, "audio"))
         table["latency_s"] = _spans(_needed(sheet, "latency"))
         table["tokens"] = _counts(_needed(sheet, "tokens"))
@@ -208,8 +217,8 @@ def _durations(column: Column) -> list[float]:
     )
 
 
-def _spans(column: Column) -> list[float]:
-    return _within(column, column.seconds(), 0, 30 * _LONGEST_AUDIO_S, "a length of time")
+def _spans(column: Column, blank: float | None = None) -> list[float]:
+    return _within(column, column.seconds(blank), 0, 30 * _LONGEST_AUDIO_S, "a length of time")
 
 
 def _counts(column: Column) -> list[float]:

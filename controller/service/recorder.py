@@ -2,16 +2,21 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections import deque
 from pathlib import Path
 
+from controller.core.outcome import Outcome
 from controller.policy.trace import TracePolicy
+from controller.service.entry import Door, Entry
+from controller.service.quotas import QUOTA_EXCEEDED
 from controller.service.services import Services
 from controller.service.tap import Record, Tap
 from controller.service.trace_files import TraceFiles
 from controller.simulation import trace_format
+from controller.simulation.traffic import RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +41,7 @@ class Recorder:
         self._overflow_told = 0
         self._unwritten = 0  # since writing began to fail
         Tap(services.dispatcher, self._keep)
+        services.ledger.listeners.append(self._keep_if_refused_unread)
 
     async def start(self) -> None:
         self._writer.start()
@@ -64,6 +70,15 @@ class Recorder:
             self._waiting.append(record)
         else:
             self._overflowed += 1
+
+    def _keep_if_refused_unread(self, entry: Entry) -> None:
+        """The dispatcher never sees these, and without them a trace of an overload would show none."""
+        wanted_room = (
+            entry.outcome in (Outcome.REJECTED, Outcome.UNAVAILABLE) and entry.code != QUOTA_EXCEEDED
+        )
+        if wanted_room and entry.audio_s is None and entry.door is not Door.WEBSOCKET:
+            at_s, unknown = entry.stages.captured_s, math.nan
+            self._keep(RequestRecord(at_s, unknown, 0, 0, 0, unknown, 0, entry.outcome, entry.traits))
 
     def _keep_writing(self) -> None:
         self._follow_policy()

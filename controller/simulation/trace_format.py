@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+from controller.languages import LANGUAGES
 from controller.simulation.traffic import RequestRecord, WindowRecord
 
 VERSION = 1
@@ -50,13 +51,14 @@ def _cells(record: RequestRecord | WindowRecord) -> dict[str, object]:
     }
     if isinstance(record, WindowRecord):
         return shared | {"record": WINDOW, "replica": _guarded(record.replica)}
+    language = record.traits.language
     return shared | {
         "record": REQUEST,
         "sent_audio_s": _seconds(record.sent_audio_s),
         "windows": round(record.windows),
         "prepare_s": _seconds(record.prepare_s),
         "outcome": record.outcome,
-        "language": record.traits.language,
+        "language": language if language in LANGUAGES else None,  # a backend may name anything
         "task": record.traits.task,
         "tenant": _guarded(record.traits.tenant),
         "class": _guarded(record.traits.request_class),

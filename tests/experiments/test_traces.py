@@ -49,6 +49,7 @@ def saved(tmp_path):
         "id,length\na,00:00:01.125\nb,0:00:12.5\nTotal,0:00:13.625\n",
         "id;length_ms\na;1.125,0\nb;12 500,0\n",
         "duration\n1,125\n12,5\n",
+        "Durations;\nid;duration_s\na;1,125\nb;12,5\n",
     ],
 )
 def test_files_as_people_save_them_read_the_same(saved, content):
@@ -106,11 +107,22 @@ def test_a_column_of_file_names_is_not_taken_for_durations(saved):
         ("31/02/2026 12:00", "not all real dates"),
         ("2026-03-01 12:00\nnoon", ":3: timestamp: 'noon' is not an ISO time"),
         ("40:38.1", "has lost its date"),
+        ("23:59:58\n00:00:05", ":3: timestamp: 00:00:05 could be on the next day"),
+        ("1.77237E+09\n1.77238E+09", "has lost its last digits"),
     ],
 )
 def test_times_that_could_be_misread_are_refused(saved, time, message):
     with pytest.raises(PolicyError, match=message):
         read_arrivals(saved(f"timestamp\n{time}\n"))
+
+
+def test_a_file_for_each_day_is_not_laid_over_the_others(tmp_path):
+    for day in (1, 2):
+        (tmp_path / f"{day}.csv").write_text(f"time,duration\n0{day}.03.2026 12:00:00,3\n")
+    assert [each.offset_s for each in read_arrivals(tmp_path)] == [0, 86_400]
+    (tmp_path / "3.csv").write_text("time,duration\n04/03/2026 12:00:00,3\n")
+    with pytest.raises(PolicyError, match="could have the day or the month first"):
+        read_arrivals(tmp_path)
 
 
 def from_a_german_spreadsheet(text):
@@ -149,6 +161,11 @@ def test_a_last_line_cut_anywhere_is_left_out(saved):
     (line,) = lines(REQUESTS[1:])
     for length in range(len(line.encode()) - 1):
         assert read_traffic(saved(RECORDED.encode() + line.encode()[:length])).requests.tolist() == REQUESTS
+
+
+def test_a_language_that_a_backend_made_up_does_not_spoil_the_trace(saved):
+    written = lines([REQUESTS[0]._replace(traits=Traits(language="=klingon"))])
+    assert read_traffic(saved(HEADER + written[0])).requests["traits"].tolist() == [Traits()]
 
 
 def test_no_cell_of_a_recorded_trace_is_a_formula():

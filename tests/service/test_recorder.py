@@ -6,10 +6,11 @@ import time
 from collections import deque
 from pathlib import Path
 
+import openai
 import pytest
 
 from controller.core.outcome import Outcome
-from controller.experiments.traces import read_traffic
+from controller.experiments.traces import read_durations, read_traffic
 from controller.policy import Policy
 from controller.service import recorder
 from controller.service.recorder import Recorder
@@ -41,6 +42,20 @@ async def test_each_run_adds_its_requests_and_windows_and_no_words(tmp_path):
     assert request["at_s"] <= window["at_s"] <= request["at_s"] + request["latency_s"]
     text = "".join(path.read_text() for path in tmp_path.iterdir())
     assert "secret" not in text and reply.text not in text
+
+
+async def test_a_request_that_is_refused_unread_is_traffic_too(tmp_path):
+    async with served(backend := FakeBackend(), trace={"folder": str(tmp_path)}) as server:
+        part = Recorder(server.services)
+        await server.transcribe(CLIP)
+        backend.up = False
+        await server.dispatcher.health[0].probe()
+        with pytest.raises(openai.InternalServerError):
+            await server.transcribe(CLIP)
+        await until(lambda: part.write() or len(read_traffic(tmp_path).requests) == 2)
+    answered, refused = read_traffic(tmp_path).requests
+    assert (refused["outcome"], refused["audio_s"]) == (Outcome.UNAVAILABLE, answered["audio_s"])
+    assert read_durations(tmp_path) == [answered["audio_s"]] * 2
 
 
 async def test_a_reload_starts_moves_and_stops_it(tmp_path):
