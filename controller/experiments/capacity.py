@@ -5,8 +5,6 @@ import random
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from controller.control.rehearsal import Rehearsal, Result
 from controller.simulation.direct import reply_times
 
@@ -25,6 +23,7 @@ class Need:
     """What one amount of traffic needs. The counts leave out objectives that no count can meet."""
 
     growth: float
+    least: int  # fewer would fall ever further behind, though the sample may be too short to show it
     with_shortcue: Search
     round_robin: Search
 
@@ -34,10 +33,14 @@ def find_need(
     growth: float,
     hopeless: Collection[str],
     also: Collection[int],
+    lasting_pace: float,
     progress: Callable[[str], None],
 ) -> Need:
-    """`also` are counts to try whatever the search needs."""
-    keeps_up = replicas_to_keep_up(rehearsal)
+    """`also` are counts to try whatever the search needs. `lasting_pace` is in rehearsals a second."""
+    busy_s = _busy_s(rehearsal)
+    span_s = rehearsal.arrivals[-1].at_s + rehearsal.settings.loosest_within_s
+    least = max(1, math.ceil(busy_s * lasting_pace))
+    keeps_up = min(max(least, math.ceil(busy_s / span_s)), MOST_REPLICAS)
 
     def holds(result: Result) -> bool:
         return all(each.holds or each.name in hopeless for each in result.objectives)
@@ -51,8 +54,8 @@ def find_need(
                 tried[replicas] = run(replicas)
             return holds(tried[replicas])
 
-        needed = _least(holds_with, guess, most)
-        for replicas in also:
+        needed = _fewest(holds_with, least, guess, most)
+        for replicas in also if tried else [*also, most]:
             holds_with(replicas)
         return Search(needed, dict(sorted(tried.items())))
 
@@ -64,21 +67,20 @@ def find_need(
     with_shortcue = search("with shortcue", rehearsal.with_shortcue, guess, most)
     for replicas in with_shortcue.tried.keys() - without.tried.keys():
         without.tried[replicas] = rehearsal.round_robin(replicas)
-    return Need(growth, with_shortcue, replace(without, tried=dict(sorted(without.tried.items()))))
+    return Need(growth, least, with_shortcue, replace(without, tried=dict(sorted(without.tried.items()))))
 
 
-def replicas_to_keep_up(rehearsal: Rehearsal) -> int:
-    """Those that its mean rate would keep fully busy."""
+def _busy_s(rehearsal: Rehearsal) -> float:
+    """How long it would keep one replica fully busy."""
     tokens = rehearsal.window_tokens()
     sent = random.Random(0).choices(tokens, k=_SATURATING_WINDOWS)
     busy_s = max(reply_times(rehearsal.engine, [0.0] * len(sent), sent, random.Random(0)))
-    span_s = rehearsal.arrivals[-1].at_s + rehearsal.settings.loosest_within_s
-    return int(np.clip(math.ceil(busy_s / len(sent) * len(tokens) / span_s), 1, MOST_REPLICAS))
+    return busy_s / len(sent) * len(tokens)
 
 
-def _least(holds_with: Callable[[int], bool], guess: int, most: int) -> int | None:
+def _fewest(holds_with: Callable[[int], bool], least: int, guess: int, most: int) -> int | None:
     """Step away from the guess by ever longer strides until the answer changes, and then bisect."""
-    too_few, enough = 0, most + 1
+    too_few, enough = least - 1, most + 1
     replicas, stride = guess, max(1, guess // 8)
     while enough - too_few > 1:
         if holds_with(replicas):

@@ -10,19 +10,22 @@ from controller.control.engine_fit import LEAST_WINDOWS, TracedEngine, fit_engin
 from controller.control.rehearsal import Rehearsal, Result, observed
 from controller.core.jobs import WINDOW_AUDIO_S
 from controller.core.objectives import BUILT_IN_OBJECTIVES
+from controller.core.outcome import Outcome
 from controller.core.settings import Settings
 from controller.experiments import reshaping
-from controller.experiments.capacity import Need, Search, find_need
+from controller.experiments.capacity import MOST_REPLICAS, Need, Search, find_need
 from controller.experiments.engine_files import load_engine
 from controller.experiments.traces import DURATION_NAMES, read_traffic
 from controller.policy.finding import ready_files
 from controller.policy.problems import PolicyError, Problem
 from controller.simulation.engines import EngineModel, SlotsModel
-from controller.simulation.traffic import Table, Traffic
+from controller.simulation.traffic import Table, Traffic, ended_as
 
 RESULTS_VERSION = 1
 _LEAST_SAMPLE = 100  # requests
 _POOR_FIT = 0.2
+_FEW_REFUSED = 0.01
+_REFUSALS = (Outcome.REJECTED, Outcome.SHED, Outcome.EXPIRED, Outcome.UNAVAILABLE)
 _LEAST_MISSES_ALLOWED = 3  # with fewer, chance decides an objective
 
 
@@ -96,10 +99,12 @@ def make_plan(
     )
     needs = []
     if any(each.requests and each.holds for each in alone.objectives):
-        needs.append(find_need(rehearsal, 1.0, hopeless, [recorded.replicas] if recorded else [], progress))
+        pace = _lasting_pace(traffic.requests, requests, settings)
+        also = [recorded.replicas] if recorded else []
+        needs.append(find_need(rehearsal, 1.0, hopeless, also, pace, progress))
         if growth > 1:
             more = Rehearsal.of(reshaping.grown(requests, growth), settings, engine)
-            needs.append(find_need(more, growth, hopeless, [], progress))
+            needs.append(find_need(more, growth, hopeless, [], pace, progress))
     return CapacityPlan(
         name=path.resolve().name,
         requests=len(traffic.requests),
@@ -111,7 +116,7 @@ def make_plan(
         recorded=recorded,
         needs=needs,
         hopeless=hopeless,
-        cautions=[*_never_held(needs, hopeless), *cautions, *_thinly_covered(alone, settings)],
+        cautions=[*_about_counts(needs, hopeless), *cautions, *_thinly_covered(alone, settings)],
     )
 
 
@@ -122,6 +127,12 @@ def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, l
     if len(requests) > 1 and not np.ptp(requests["at_s"]):
         raise _unusable(path, "all its requests arrive at one moment; was the time of day lost in saving it?")
     cautions = []
+    refused = sum(ended_as(requests, outcome) for outcome in _REFUSALS)
+    if (share := float(np.mean(refused))) > _FEW_REFUSED:
+        cautions.append(
+            f"{share:.0%} of the trace's requests were refused. They are replayed, and so is each retry, "
+            "so the counts may be too high."
+        )
     if tick_s := reshaping.coarse_tick_s(requests):
         requests = reshaping.spread_within(requests, tick_s)
         cautions.append(f"Times are rounded to {tick_s:g} s, so arrivals were spread at random within that.")
@@ -132,6 +143,14 @@ def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, l
             f"The figures are for the {len(requests):,} requests around the trace's peaks (--sample)."
         )
     return requests, cautions
+
+
+def _lasting_pace(requests: Table, sample: Table, settings: Settings) -> float:
+    if len(sample) == len(requests):
+        return 0.0
+    audio_s = float(sample["audio_s"].mean())
+    slack_s = max(objective.allowance_s(audio_s) for objective in settings.objectives)
+    return reshaping.lasting_pace(requests, sample, slack_s)
 
 
 def _fitted(path: Path, traffic: Traffic) -> TracedEngine:
@@ -192,9 +211,14 @@ def _thinly_covered(result: Result, settings: Settings) -> Iterator[str]:
         yield f"A longer trace would be surer. A few requests decide an objective here: {', '.join(thin)}."
 
 
-def _never_held(needs: Sequence[Need], hopeless: Collection[str]) -> Iterator[str]:
+def _about_counts(needs: Sequence[Need], hopeless: Collection[str]) -> Iterator[str]:
     for need in needs:
-        if need.with_shortcue.needed is None:
+        if need.least > MOST_REPLICAS or 1 < need.least == need.with_shortcue.needed:
+            yield (
+                f"At {need.growth:g} times the traffic, fewer than {need.least} replicas cannot keep up with "
+                "the trace's longer busy spells, whatever they do on the sample."
+            )
+        elif need.with_shortcue.needed is None:
             most, result = max(need.with_shortcue.tried.items())
             missed = [
                 repr(each.name) for each in result.objectives if not each.holds and each.name not in hopeless

@@ -5,10 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from controller.core.jobs import WINDOW_AUDIO_S
 from controller.simulation.traffic import Table, by_time
 
 _Floats = NDArray[np.float64]
 _PEAK_SPANS_S = (3600.0, 600.0, 60.0, 10.0)
+_SPAN_RATIO = 1.25
 _TICKS_S = (3600.0, 60.0, 1.0)
 _LONGEST_BLOCK = 1500  # requests; it bounds the search, and a longer steady spell is just several blocks
 _SHORTEST_BLOCK_S = 1e-3
@@ -43,7 +45,7 @@ def busiest(requests: Table, most: int) -> Table:
     if len(requests) <= most:
         return requests
     at_s, each = requests["at_s"], most // len(_PEAK_SPANS_S)
-    work = _work(requests)
+    work = _work(requests, requests)
     chosen = np.zeros(len(requests), dtype=np.bool_)
     for span_s in _PEAK_SPANS_S:
         total = np.concatenate([[0.0], np.cumsum(np.where(chosen, 0.0, work))])
@@ -58,9 +60,26 @@ def busiest(requests: Table, most: int) -> Table:
     return kept
 
 
-def _work(requests: Table) -> _Floats:
-    """In mean requests: half for being a request at all, and half by its audio."""
-    return np.asarray(0.5 + 0.5 * requests["audio_s"] / requests["audio_s"].mean())
+def lasting_pace(requests: Table, sample: Table, slack_s: float) -> float:
+    """The work to do each second, in samples, to end each spell that outlasts the sample within the slack.
+
+    A sample can hide a lack of capacity: it may end before the backlog has grown enough to be late.
+    """
+    at_s, work = requests["at_s"], _work(requests, sample)
+    total = np.concatenate([[0.0], np.cumsum(work)]) / len(sample)
+    pace, span_s = 0.0, float(np.ptp(at_s))
+    while span_s >= min(_PEAK_SPANS_S):
+        samples = float(np.max(total[np.searchsorted(at_s, at_s + span_s, side="right")] - total[:-1]))
+        if samples < 1 / len(_PEAK_SPANS_S):
+            break
+        pace, span_s = max(pace, samples / (span_s + slack_s)), span_s / _SPAN_RATIO
+    return pace
+
+
+def _work(requests: Table, usual: Table) -> _Floats:
+    """In mean requests of the usual ones: half by its windows, and half by its audio."""
+    windows, usual_windows = (np.ceil(each["audio_s"] / WINDOW_AUDIO_S) for each in (requests, usual))
+    return np.asarray(windows / usual_windows.mean() + requests["audio_s"] / usual["audio_s"].mean()) / 2
 
 
 def grown(requests: Table, factor: float) -> Table:

@@ -44,7 +44,8 @@ def plain(rows, header="offset_s,duration_s"):
 
 
 def test_a_recorded_trace_is_enough_to_plan_from(plan, tmp_path):
-    Recording(ENGINE, LOAD).save(tmp_path / "trace.csv")
+    observing = Recording(ENGINE, LOAD)
+    observing.save(tmp_path / "trace.csv")
     result = plan("trace.csv", "--chart", "out.png")
     assert result.exit_code == 0, result.output
     traced, doubled = result.found["needs"]
@@ -60,7 +61,10 @@ def test_a_recorded_trace_is_enough_to_plan_from(plan, tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
     settings = rehearsal.enforced(load_policy("policy.yaml").settings())
-    reached = rehearsal.judge([Recording(ENGINE, LOAD, settings, seed=1).requests], ())
+    # A daemon keeps what it learned while observing. One burst's median moves by a fifth with luck alone.
+    profiles = [replica.profile for replica in observing.scheduler.replicas]
+    runs = [Recording(ENGINE, LOAD, settings, seed=seed, profiles=profiles).requests for seed in range(1, 6)]
+    reached = rehearsal.judge(runs, ())
     predicted = traced["with_shortcue"]["tried"][0]
     assert (predicted["p50_s"], predicted["p95_s"]) == pytest.approx((reached.p50_s, reached.p95_s), rel=0.2)
     assert result.found["recorded"]["p50_s"] > 2 * reached.p50_s
@@ -74,6 +78,18 @@ def test_a_plain_trace_needs_an_engine(plan):
     (need,) = result.found["needs"]
     assert need["with_shortcue"]["replicas"] == 3  # 4 a second, of half a second each, with room for chance
     assert "rounded to 1 s" in result.said and "the 100 requests around" in result.said
+
+
+def test_a_sample_too_short_for_the_backlog_to_show_does_not_lower_the_count(plan):
+    trace = plain(f"{number / 9},3" for number in range(10_000))  # of half a second each
+    policy = "version: 1\norder: fcfs\nobjectives: [{name: all, within: 60s}]"
+    result = plan(trace, "--engine", "cpu", "--sample", "100", policy=policy)
+    counts = [
+        [need[side]["replicas"] for side in ("with_shortcue", "round_robin")]
+        for need in result.found["needs"]
+    ]
+    assert counts == [[5, 5], [9, 9]]
+    assert "fewer than 5 replicas cannot keep up" in result.said
 
 
 def test_an_objective_that_no_count_meets_is_explained_and_the_others_are_planned(plan):
