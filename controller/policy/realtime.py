@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from controller.policy.values import Count, Duration, Number, PositiveDuration, Section
+from controller.policy.values import Boolean, Count, Duration, Number, PositiveDuration, Section
 
 # In seconds. They also bound what a client may set for its own session.
 LEAD_RANGE = (0, 5)
@@ -34,6 +34,10 @@ class RealtimePolicy(Section):
     max_segment: Annotated[Duration, _between(*SEGMENT_RANGE)] = Field(
         15.0, description="An utterance that grows this long is cut at the quietest place in its second half."
     )
+    context: Boolean = Field(
+        True, description="Prompt the model with the text before each utterance, where it takes a prompt."
+    )
+    beams: Count = Field(5, le=16, description="Beam width for utterances, where the backend has one.")
     max_connections: Count = Field(500, description="The most open connections. One more gets a 429.")
     max_buffered: Annotated[Duration, _between(SEGMENT_RANGE[1], 3600)] = Field(
         300.0, description="The most audio that one connection may have waiting for its text."

@@ -72,10 +72,13 @@ class WindowChecker:
         self._want_words = options.is_timed and capabilities.gives_words
         self._want_segments = options.is_timed and capabilities.gives_segments and not self._want_words
 
+    def use_beams(self, beams: int) -> None:
+        self._beams = beams if self._capabilities.searches_beams else 1
+
     def use_long_form(self, beams: int) -> None:
         """Spend more on each window: search with beams, and check every one for speech left out."""
         self._long_form = True
-        self._beams = beams if self._capabilities.searches_beams else 1
+        self.use_beams(beams)
         self._want_words = self._capabilities.gives_words
 
     def submit(self, window: Window) -> asyncio.Future[WindowReply]:

@@ -1,27 +1,39 @@
-"""A live session's committed utterances. They run at once, and their text is told in the order spoken."""
+"""A live session's committed utterances. They run at once, and their text is told in the order spoken.
+
+An utterance is short, and Whisper does better when it is prompted with the text before. That text is worth
+waiting for only while the client is ahead of real time, so a live speaker is never held up for it.
+"""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from controller.audio.listener import Utterance
 from controller.core.outcome import Outcome
+from controller.service.checker import loops
 from controller.service.entry import Entry
 from controller.service.live_notes import Completed, Failed, Note, Text
 from controller.service.options import Options
+from controller.service.segments import separator_for
 from controller.service.services import Services
 from controller.service.stages import Stage
 from controller.service.utterance import transcribe_utterance
 
 # Whisper often mistakes the language of a few words, so less than this takes that of the speech before it.
 _LEAST_DETECTED_AUDIO_S = 4.0
+_CONTEXT_CHARACTERS = 200
 
 
 @dataclass(slots=True)
 class _Item:
     entry: Entry
     audio_s: float
+    heard_audio_s: float  # how far the stream had come when it was committed
+    due_s: float  # when that would have been, had the stream come in real time since the item before
+    told: asyncio.Event = field(default_factory=asyncio.Event)
     untold: list[Text | Completed | Failed] = field(default_factory=list)
 
 
@@ -35,15 +47,18 @@ class LiveItems:
         self._items: deque[_Item] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._detected_language: str | None = None
+        self._context = ""
+        self._context_language: str | None = None
 
     def add(self, utterance: Utterance, options: Options, entry: Entry) -> None:
-        if options.traits.language is None and utterance.audio_s < _LEAST_DETECTED_AUDIO_S:
-            options = replace(options, traits=replace(options.traits, language=self._detected_language))
-        item = _Item(entry, utterance.audio_s)
+        before = self._items[-1] if self._items else None
+        heard_audio_s = max(utterance.end, utterance.last_speech) / utterance.rate_hz
+        due_s = before.due_s + heard_audio_s - before.heard_audio_s if before else 0.0
+        item = _Item(entry, utterance.audio_s, heard_audio_s, max(due_s, time.monotonic()))
         self._items.append(item)
         self.waiting_audio_s += item.audio_s
         self.settled.clear()
-        task = asyncio.create_task(self._transcribe(item, utterance, options))
+        task = asyncio.create_task(self._transcribe(item, before, utterance, options))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -54,7 +69,9 @@ class LiveItems:
         while self._items:
             self._services.ledger.record(self._items.popleft().entry)
 
-    async def _transcribe(self, item: _Item, utterance: Utterance, options: Options) -> None:
+    async def _transcribe(
+        self, item: _Item, before: _Item | None, utterance: Utterance, options: Options
+    ) -> None:
         entry, texts = item.entry, []
 
         def on_text(text: str) -> None:
@@ -63,8 +80,10 @@ class LiveItems:
 
         ending: Completed | Failed
         try:
+            options = await self._informed(options, item, before)
+            beams = self._services.policy.current.realtime.beams
             language = await transcribe_utterance(
-                self._services.transcriber, utterance, options, entry, on_text
+                self._services.transcriber, utterance, options, entry, on_text, beams=beams
             )
         except Exception as error:
             ending = Failed(entry.id, error, entry)
@@ -75,6 +94,32 @@ class LiveItems:
         entry.stages.enter(Stage.SENDING)  # which includes the wait for earlier items
         self._tell_in_turn(item, ending)
 
+    async def _informed(self, options: Options, item: _Item, before: _Item | None) -> Options:
+        """`options`, with what the speech so far has shown."""
+        services = self._services
+        if services.policy.current.realtime.context and services.dispatcher.capabilities.takes_prompt:
+            if before:
+                item.entry.stages.enter(Stage.QUEUEING)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(before.told.wait(), item.due_s - time.monotonic())
+            if options.traits.language in (None, self._context_language):
+                options = replace(options, prompt=f"{options.prompt} {self._context}".strip())
+        if options.traits.language is None and item.audio_s < _LEAST_DETECTED_AUDIO_S:
+            return replace(options, traits=replace(options.traits, language=self._detected_language))
+        return options
+
+    def _remember(self, done: Completed) -> None:
+        if not done.transcript:
+            return
+        earlier = self._context if done.language == self._context_language else ""
+        separator = separator_for(done.language)
+        text = f"{earlier}{separator}{done.transcript}".strip()
+        if len(text) > _CONTEXT_CHARACTERS:  # drop the part of a word that the cut leaves
+            text = text[-_CONTEXT_CHARACTERS:]
+            text = text.partition(separator)[2] if separator else text
+        # A prompt that repeats itself makes the model go on repeating.
+        self._context, self._context_language = "" if loops(text) else text, done.language
+
     def _tell_in_turn(self, item: _Item, note: Text | Completed | Failed) -> None:
         item.untold.append(note)
         while self._items and (first := self._items[0]).untold:
@@ -82,9 +127,11 @@ class LiveItems:
             self._tell(note)
             if isinstance(note, Completed):
                 first.entry.outcome = Outcome.COMPLETED
+                self._remember(note)
             if not isinstance(note, Text):
                 self.waiting_audio_s -= self._items.popleft().audio_s
                 self._services.ledger.record(first.entry)
+                first.told.set()
         if not self._items:
             self.waiting_audio_s = 0.0  # without the sum's rounding
             self.settled.set()

@@ -24,6 +24,8 @@ async def transcribe_utterance(
     options: Options,
     entry: Entry,
     on_text: Callable[[str], None],
+    *,
+    beams: int,
 ) -> str | None:
     """Hand on its text, a window at a time, and return its language. Fails with RequestError.
 
@@ -33,6 +35,7 @@ async def transcribe_utterance(
     capabilities = dispatcher.capabilities
     options = fit(options, capabilities, transcriber.default_language)
     entry.traits = options.traits
+    stages.enter(Stage.PREPROCESSING)
     fitting = window_samples(capabilities.max_tokens, dispatcher.kappa(options.traits))
     cutting = (utterance, transcriber.rules, min(fitting, to_samples(policy.window)))
     is_short = utterance.audio_s <= _MAX_AUDIO_ON_LOOP_S
@@ -46,6 +49,7 @@ async def transcribe_utterance(
         stages.enter(Stage.POSTPROCESSING)  # whatever the waits for replies leave over
         checker = WindowChecker(ticket, capabilities, options, speech_margin_db=policy.speech_margin_db)
         checker.want_language = True
+        checker.use_beams(beams)
         separator = ""
         try:
             async for checked in _check_all(windows, checker, ticket):

@@ -52,7 +52,7 @@ async def test_a_connection_does_not_outlive_its_key():
 
 async def test_an_utterance_over_the_quota_fails_and_the_next_is_served():
     async with (
-        daemon(access=access(max_requests="1")) as app,
+        daemon(access=access(max_requests="1"), realtime={"context": False}) as app,
         calling(app.sdk.with_options(api_key=KEY)) as caller,
     ):
         app.backend.gate.clear()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +12,7 @@ import soundfile
 from controller.backends.backend import InvalidWindowError
 from controller.service.stages import Stage
 from tests.support import sounds
-from tests.support.fake_backend import STOCK, FakeBackend, until
+from tests.support.fake_backend import FULL, STOCK, FakeBackend, until
 from tests.support.realtime import calling, kind, pause, pcm, phrases, words
 from tests.support.served import served
 from tests.support.sounds import script
@@ -22,7 +23,8 @@ INPUT = "session.audio.input"
 
 @pytest.fixture
 async def app():
-    async with served(FakeBackend(tone_model())) as app:
+    """With no context, utterances that come faster than real time are all queued at once."""
+    async with served(FakeBackend(tone_model()), realtime={"context": False}) as app:
         yield app
 
 
@@ -136,6 +138,27 @@ async def test_a_session_sets_its_own_turns_and_keeps_what_an_update_leaves_out(
     assert caller.seen("speech_started")[0]["audio_start_ms"] == 900
     assert caller.seen("speech_stopped")[1]["audio_end_ms"] == 7700
     assert {(query.language, query.prompt) for query in app.backend.queries} == {("fr", "Zoé Un appel.")}
+
+
+async def test_a_client_ahead_of_real_time_has_each_utterance_prompted_with_the_text_before_it():
+    backend = FakeBackend(tone_model(), replace(FULL, searches_beams=True))
+    async with served(backend) as app, calling(app.sdk, transcription={"prompt": "Names."}) as caller:
+        await caller.send(phrases(4, 20), 10**7)
+        assert " ".join(await caller.transcripts(4)) == script(80)
+    contexts = [query.prompt.removeprefix("Names.").strip() for query in backend.queries]
+    assert contexts == ["", script(20), script(33, 7), script(33, 27)]  # whole words, within 200 characters
+    assert all(query.prompt.startswith("Names.") and query.beams == 5 for query in backend.queries)
+
+
+async def test_an_utterance_waits_for_its_context_no_longer_than_it_took_to_say():
+    async with served(FakeBackend(tone_model())) as app, calling(app.sdk, turn_detection=None) as caller:
+        app.backend.gate.clear()
+        for first in range(2):
+            await caller.send(pcm(words(1, first)))
+            await caller.commit()
+        await until(lambda: app.backend.in_flight == 2)
+        app.backend.gate.set()
+        assert await caller.transcripts(2) == [script(1), script(1, 1)]
 
 
 async def test_a_few_words_take_the_language_of_the_speech_before_them(app):
