@@ -13,6 +13,7 @@ from typing import NoReturn
 import typer
 
 from controller.api.daemon import Daemon, running_daemon
+from controller.audio.allocator import reuse_freed_buffers
 from controller.backends.backend import UnsuitableModelError
 from controller.backends.embedded import DEFAULT_WEIGHTS, EmbeddedTritonError, embedded_whisper
 from controller.backends.server import Server
@@ -52,6 +53,7 @@ def run(options: ServeOptions) -> None:
 
 
 def _prepare_process() -> None:
+    reuse_freed_buffers()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("controller").setLevel(logging.INFO)
     requests = logging.getLogger(REQUEST_LOGGER)  # its lines are JSON, with their own time and level
