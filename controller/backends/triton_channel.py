@@ -197,7 +197,7 @@ class TritonChannel:
             return response, response
         request.parameters[WANTS_FINAL_MARKER].bool_param = True
         # Each window has a stream of its own, because cancelling hits a whole stream.
-        call = self._stub().ModelStreamInfer(iter([request]), timeout=timeout_s, metadata=headers)
+        call = self._stream_of_one()(request, timeout=timeout_s, metadata=headers)
         answer, final, failure = service_pb2.ModelInferResponse(), None, None
         try:
             async for message in call:
@@ -220,6 +220,14 @@ class TritonChannel:
     def _stub(self) -> Any:
         self.connection()
         return self._service
+
+    def _stream_of_one(self) -> Any:
+        """On the wire it is the stub's ModelStreamInfer, which needs more hops to gRPC's thread and back."""
+        return self.connection().unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            service_pb2.ModelInferRequest.SerializeToString,
+            service_pb2.ModelStreamInferResponse.FromString,
+        )
 
     def _error(self, error: Any) -> BackendError:
         details = error.details() or error.code().name
