@@ -3,8 +3,12 @@
 Under every `when_full`, a tenant is let in at the expense of the one that holds most of the queue for its
 weight, down to what it would then hold itself, or one flood would shut everyone out. Under `shed`, class
 comes before that, and a request also displaces longer ones of its own. No request that has begun gives way.
+
+Beside the policy's two bounds there is a learned one, `servable`: more requests than that could only expire,
+and hold memory meanwhile. It moves with capacity, so there it is one in, one out, and never a mass eviction.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +16,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from controller.core.jobs import Request
-from controller.core.settings import Settings, WhenFull
+from controller.core.settings import OrderName, Settings, WhenFull
 
 _MOST_SCANNED = 256  # the newest of each tenant and class, so that no arrival takes long
 
@@ -35,9 +39,13 @@ class Occupancy:
         self.settings = settings
         self.requests = 0
         self.audio_s = 0.0
+        self.servable = math.inf
         self._tenants: defaultdict[str, _Holding] = defaultdict(_Holding)
 
     def has_room(self, audio_s: float) -> bool:
+        return self.requests < self.servable and self.policy_allows(audio_s)
+
+    def policy_allows(self, audio_s: float) -> bool:
         return self._fits(self.requests, self.audio_s + audio_s)
 
     def add(self, request: Request) -> None:
@@ -52,10 +60,10 @@ class Occupancy:
 
     def giving_way_to(self, newcomer: Request) -> list[Request]:
         """The requests to put out so that this one fits. None, if it fits already or cannot be made to."""
+        if self.policy_allows(newcomer.audio_s):
+            return list(islice(self._exchangeable_for(newcomer), 1)) if self.requests >= self.servable else []
         requests, audio_s, chosen = self.requests, self.audio_s + newcomer.audio_s, []
-        if self._fits(requests, audio_s):
-            return []
-        for request in self._displaceable_by(newcomer):
+        for request in self._displaceable_by(newcomer, sheds=self.settings.when_full is WhenFull.SHED):
             chosen.append(request)
             requests, audio_s = requests - 1, audio_s - request.audio_s
             if self._fits(requests, audio_s):
@@ -70,21 +78,30 @@ class Occupancy:
         """A recording longer than the whole bound is taken alone, or it could never be served."""
         return not others or (others < self.settings.max_requests and audio_s <= self.settings.max_audio_s)
 
-    def _displaceable_by(self, newcomer: Request) -> Iterator[Request]:
-        settings, traits = self.settings, newcomer.traits
-        sheds, rank = settings.when_full is WhenFull.SHED, settings.unimportance(traits.request_class)
+    def _exchangeable_for(self, newcomer: Request) -> Iterator[Request]:
+        """Under `reject` a tenant sheds its own, or its short requests would be refused with its long."""
+        settings = self.settings
+        yield from self._displaceable_by(newcomer, sheds=settings.when_full is WhenFull.SHED)
+        if settings.when_full is WhenFull.REJECT and settings.pinned_order is not OrderName.FCFS:
+            shed = self._displaceable_by(newcomer, sheds=True)
+            yield from (request for request in shed if request.traits.tenant == newcomer.traits.tenant)
+
+    def _displaceable_by(self, newcomer: Request, *, sheds: bool) -> Iterator[Request]:
+        traits = newcomer.traits
+        rank = self.settings.unimportance(traits.request_class)
+        unbegun = _longest_unbegun if sheds else _newest_unbegun
         own_share = self._share(traits.tenant, 1, newcomer.audio_s)
         taken = {tenant: _Holding() for tenant in self._tenants}
         for its_rank, tenant, requests in self._groups(class_first=sheds):
             if sheds and its_rank < rank:
                 return
             if sheds and its_rank > rank:
-                yield from self._unbegun(requests)
+                yield from unbegun(requests)
             elif sheds and tenant == traits.tenant:
-                yield from (it for it in self._unbegun(requests) if it.audio_s > newcomer.audio_s)
+                yield from (it for it in unbegun(requests) if it.audio_s > newcomer.audio_s)
             elif self._share(tenant) > own_share:
                 gone = taken[tenant]
-                for request in self._unbegun(requests):
+                for request in unbegun(requests):
                     if self._share(tenant, -gone.requests, -gone.audio_s) <= own_share:
                         break
                     gone.requests, gone.audio_s = gone.requests + 1, gone.audio_s + request.audio_s
@@ -100,13 +117,6 @@ class Occupancy:
         groups.sort(key=lambda group: (self._share(group.tenant), group.rank), reverse=True)
         return sorted(groups, key=lambda group: group.rank, reverse=True) if class_first else groups
 
-    def _unbegun(self, requests: dict[Request, None]) -> Iterable[Request]:
-        """Newest first, or under `shed` longest first."""
-        unbegun = (it for it in islice(reversed(requests), _MOST_SCANNED) if not it.dispatched_audio_s)
-        if self.settings.when_full is WhenFull.SHED:
-            return sorted(unbegun, key=lambda it: it.audio_s, reverse=True)
-        return unbegun
-
     def _share(self, tenant: str, more_requests: int = 0, more_audio_s: float = 0.0) -> float:
         """Of whichever bound it holds more of, for its weight."""
         holding, settings = self._tenants.get(tenant) or _Holding(), self.settings
@@ -120,3 +130,11 @@ class Occupancy:
             total.requests += sign
             total.audio_s = total.audio_s + sign * request.audio_s if total.requests else 0.0
         return holding.by_class[request.traits.request_class]
+
+
+def _newest_unbegun(requests: dict[Request, None]) -> Iterable[Request]:
+    return (it for it in islice(reversed(requests), _MOST_SCANNED) if not it.dispatched_audio_s)
+
+
+def _longest_unbegun(requests: dict[Request, None]) -> Iterable[Request]:
+    return sorted(_newest_unbegun(requests), key=lambda it: it.audio_s, reverse=True)

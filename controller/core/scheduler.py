@@ -27,6 +27,7 @@ _LEAST_TOKENS = 1e-3
 _MOST_SCANNED = 1000  # the newest waiting requests, so that no event takes long however long the queue
 # Sizes are fixed when a request is queued. Past this change in κ, old and new ones no longer compare.
 _RESIZE_AT_KAPPA_RATIO = 1.25
+_LEAST_SERVABLE, _SERVABLE_MARGIN = 256, 1.25
 _OPTIMISM = 0.7  # before a refusal: predictions are rough, and silence in a long file costs nothing
 _CAUTION = 1.5  # before a slot is spent in an overload, when another request could surely use it
 
@@ -121,8 +122,8 @@ class Scheduler:
         return request.client_deadline_s - min(needed_s, (request.client_deadline_s - now) / 2)
 
     def admit(self, request: Request, now: float) -> bool:
-        """Take a request on, or end it as rejected when the queue is full."""
-        if not self.occupancy.has_room(request.audio_s):
+        """Take a request on, or end it as rejected when the queue is at a bound of the policy."""
+        if not self.occupancy.policy_allows(request.audio_s):
             request.outcome, request.ended_s = Outcome.REJECTED, now
             return False
         self._admitted += 1
@@ -252,6 +253,15 @@ class Scheduler:
     def repace(self) -> None:
         """Call when a replica has come, gone or been given a new profile."""
         self.pace = pace_of(self.replicas)
+        self.occupancy.servable = self._servable()
+
+    def _servable(self) -> float:
+        """How many open requests could each be begun within `max_wait`."""
+        up = [replica for replica in self.replicas if replica.up]
+        if self.settings.observing or not any(replica.fitted for replica in up):
+            return math.inf
+        waiting = _SERVABLE_MARGIN * self.capacity_per_s * self.settings.max_wait_s
+        return max(_LEAST_SERVABLE, sum(replica.settled_limit for replica in up) + waiting)
 
     def _enqueue(self, request: Request, now: float) -> None:
         self._size(request)

@@ -188,9 +188,9 @@ class Dispatcher:
         displaced = occupancy.giving_way_to(request)
         for other in displaced:
             self._end(other, self._refusals.displaced(), call_next=False)
-        is_next = not first_in_line or displaced or occupancy.holds_more(first_in_line.traits.tenant, request)
-        if is_next and self._enter_if_room(request):
-            return self._tickets[request]
+        is_next = not first_in_line or occupancy.holds_more(first_in_line.traits.tenant, request)
+        if displaced or (is_next and occupancy.has_room(request.audio_s)):
+            return self._enter(request)
         if not self._may_wait():
             raise self._refusals.no_room()
         left_s, max_wait_s = request.client_deadline_s - time.monotonic(), self.scheduler.settings.max_wait_s
@@ -208,9 +208,14 @@ class Dispatcher:
 
     def _enter_if_room(self, request: Request) -> bool:
         if self.scheduler.occupancy.has_room(request.audio_s):
-            self.scheduler.admit(request, time.monotonic())
-            self._tickets[request] = Ticket(self, request)
+            self._enter(request)
         return request in self._tickets
+
+    def _enter(self, request: Request) -> Ticket:
+        if not self.scheduler.admit(request, time.monotonic()):
+            raise self._refusals.no_room()
+        ticket = self._tickets[request] = Ticket(self, request)
+        return ticket
 
     def _turn_away(self, request: Request, outcome: Outcome) -> None:
         """It never reached the queue, but it was load, and it counts against the objectives."""

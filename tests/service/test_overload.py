@@ -124,6 +124,47 @@ async def test_a_crowd_that_is_overdue_at_once_is_ended_a_part_at_a_time():
         assert (await asyncio.gather(*tasks)).count(Outcome.EXPIRED) == 499
 
 
+@pytest.mark.parametrize(("order", "short_ones_get_in"), [(OrderName.HRRN, True), (OrderName.FCFS, False)])
+@virtually
+async def test_a_long_overload_holds_only_what_could_be_served(order, short_ones_get_in):
+    async def timed(task):
+        started_s = now()
+        return await task, now() - started_s
+
+    async with one_slot(pinned_order=order, max_wait_s=240) as dispatcher:
+        short, long, held = [], [], []
+        while now() < 600:
+            is_short = (len(short) + len(long)) % 10 == 0
+            task = await send(dispatcher, 0.2 if is_short else 20 + len(long) % 9)
+            (short if is_short else long).append(asyncio.create_task(timed(task)))
+            held.append(dispatcher.scheduler.open_requests)
+            await asyncio.sleep(1 / 3)
+        assert 290 < min(held[-900:]) <= max(held) < 310
+        assert dispatcher.health[0].backend.server.served > 0.98 * 600
+        ends = await asyncio.gather(*short[-90:])
+        assert (
+            all(ending is Outcome.COMPLETED and took_s < 10 for ending, took_s in ends) is short_ones_get_in
+        )
+        await asyncio.gather(*long)
+
+
+@pytest.mark.parametrize("when_full", WhenFull)
+@virtually
+async def test_when_less_can_be_served_than_is_held_it_is_one_in_one_out(when_full):
+    async with one_slot(pinned_order=OrderName.SJF, when_full=when_full, max_wait_s=1000) as dispatcher:
+        await asyncio.gather(*[await send(dispatcher, 2 + number % 9) for number in range(40)])
+        flood = [await send(dispatcher, 20, tenant="flood") for _ in range(400)]
+        small = await send(dispatcher, 25, tenant="small")
+        dispatcher.reconfigure(replace(dispatcher.scheduler.settings, max_wait_s=100))
+        quiet = await send(dispatcher, 25, tenant="quiet")
+        flood.append(await send(dispatcher, 25, tenant="flood"))
+        assert dispatcher.scheduler.open_requests == 401
+        assert await asyncio.gather(small, quiet) == [Outcome.COMPLETED] * 2
+        endings = await asyncio.gather(*flood)
+        assert endings.count(Outcome.SHED) == 1
+        assert (endings[-1] is Outcome.REJECTED) is (when_full is not WhenFull.WAIT)
+
+
 @virtually
 async def test_a_full_queue_refuses_before_the_audio_is_read():
     async with one_slot(max_requests=1) as dispatcher:
