@@ -25,7 +25,7 @@ REFUSE_AFTER_S = 10.0  # drift's loosest objective, for the pair that may refuse
 # What this module found, by engine and scenario.
 TUNED = {
     ("a100", "paper"): (Knobs(12, (6, 15, 20)), Knobs(12, (6, 15, 20)), Knobs(16, (3, 8, 10))),
-    ("a100", "drift"): (Knobs(16, (5, 12, 15)), Knobs(16, (5, 12, 15)), Knobs(24, FINE)),
+    ("a100", "drift"): (Knobs(16, (5, 12, 15)), Knobs(16, (5, 12, 15)), Knobs(20, (3, 3.5, 4, 5, 7))),
     ("tiny", "paper"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
     ("tiny", "drift"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
     ("tiny", "files"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
@@ -71,10 +71,10 @@ class Trials:
 
 
 def tune(trials: Trials, *, may_split: bool) -> Knobs:
-    """The better of two descents: one from two classes, and one from smallest first."""
+    """The better of two descents: one from a few classes, and one from smallest first."""
     starts = (
         min((Knobs(limit, bounds_s) for limit in (2, 16) for bounds_s in family), key=trials.cost)
-        for family in ([(3,), (5,)], [FINE])
+        for family in ([(3,), (5,), (1.25, 3, 5, 8)], [FINE])
     )
     return min((_descend(trials, start, may_split) for start in starts), key=trials.cost)
 

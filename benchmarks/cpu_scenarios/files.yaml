@@ -6,6 +6,6 @@ policy:
     - {name: files, match: {min_audio: 30.001s}, percentile: 95, within: 60s}
   audio: {beams: 1}  # greedy, as direct is
 load:
-  - {for: 22s, rate: 1.3}
+  - {for: 15s, rate: 1.3}
 besides:
-  - {audio: 4min, every: 15s}
+  - {audio: 4min, every: 10s}  # once, at 5 s
