@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from benchmarks.rivals_setups import Entrant, started
-from benchmarks.rivals_tuning import REFUSE_AFTER_S, RIVALS, TUNED, describe, scenario_file
+from benchmarks.rivals_tuning import RIVALS, TUNED, describe, scenario_file
 from benchmarks.verdicts import REPORTED_SEEDS, Verdict, at_most, report
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.models import Tuning, timed_model, whisper_model
@@ -35,9 +35,6 @@ def entrants(scenario: Scenario, options: argparse.Namespace) -> Iterator[Entran
         for limit in options.limits or [knobs.limit]:
             yield Entrant("haproxy", codecs, knobs._replace(limit=limit))
         yield Entrant("shortcue", codecs)
-    if options.refusing:
-        yield Entrant("haproxy", "wav", tuned["haproxy wav"], REFUSE_AFTER_S)
-        yield Entrant("shortcue", "wav", None, REFUSE_AFTER_S)
 
 
 def race(file: str, seed: int, field: Sequence[Entrant], options: argparse.Namespace) -> list[list[Row]]:
@@ -99,10 +96,10 @@ def _mean(summaries: Sequence[object], field: str) -> float:
 
 
 def judge(miss_rates: dict[Entrant, float]) -> Iterator[Verdict]:
-    """Against the best of the HAProxy set-ups that ran, on like terms."""
+    """Against the best of the HAProxy set-ups that ran with the same codecs."""
     for ours, rate in miss_rates.items():
         theirs = [
-            miss_rates[each] for each in miss_rates if each.kind == "haproxy" and each.terms == ours.terms
+            miss_rates[each] for each in miss_rates if each.kind == "haproxy" and each.codecs == ours.codecs
         ]
         if ours.kind == "shortcue" and theirs and min(theirs):
             subject = f"{ours.name}: {rate:.1%} missed, over HAProxy's {min(theirs):.1%}"
@@ -117,7 +114,6 @@ def main() -> int:
     add("--whisper", metavar="MODEL", help="real Whisper, on the scenarios in benchmarks/cpu_scenarios")
     add("--audio", metavar="FOLDER", help="real speech")
     add("--limits", nargs="+", type=int, help="run HAProxy at each of these maxconn, not at the tuned one")
-    add("--refusing", action="store_true", help="also let both refuse what has waited 10 s")
     add(
         "--only", nargs="+", default=[""], metavar="WORD", help="the set-ups with one of these in their names"
     )

@@ -26,29 +26,26 @@ class Knobs(NamedTuple):
     queue_timeout_s: float = math.inf
 
 
-def simulate(
-    model: EngineModel,
-    seed: int,
-    workload: Workload,
-    sizes_s: Sequence[float],
-    knobs: Knobs,
-    *,
-    by_window: bool,
-) -> list[Request]:
+class Load(NamedTuple):
+    seed: int
+    workload: Workload
+    sizes_s: Sequence[float]  # of each arrival
+
+
+def simulate(model: EngineModel, load: Load, knobs: Knobs, *, by_window: bool) -> list[Request]:
     """The scored requests. HAProxy's limit counts requests; Triton's counts windows."""
-    engine = model.start(random.Random(f"engine {seed}"))
-    requests = [Request(each.at_s, each.audio_s, each.traits) for each in workload.arrivals]
-    windows = [math.ceil(each.audio_s / WINDOW_AUDIO_S) for each in requests]
-    unfinished, pools = windows.copy(), [int(size_s > knobs.apart_above_s) for size_s in sizes_s]
+    arrivals, engine = load.workload.arrivals, model.start(random.Random(f"engine {load.seed}"))
+    requests = [Request(each.at_s, each.audio_s, each.traits) for each in arrivals]
+    windows = [math.ceil(each.audio_s / WINDOW_AUDIO_S) for each in arrivals]
+    unfinished, pools = windows.copy(), [int(size_s > knobs.apart_above_s) for size_s in load.sizes_s]
     room, queues = [knobs.limit, knobs.apart_limit], ([], [])
     coming = deque(range(len(requests)))
     while coming or engine.next_event_s < math.inf:
-        if coming and (now := requests[coming[0]].arrived_s) < engine.next_event_s:
+        if coming and (now := arrivals[coming[0]].at_s) < engine.next_event_s:
             number = coming.popleft()
+            level = bisect.bisect_left(knobs.bounds_s, load.sizes_s[number])
             for _ in range(windows[number] if by_window else 1):
-                heapq.heappush(
-                    queues[pools[number]], (bisect.bisect_left(knobs.bounds_s, sizes_s[number]), number)
-                )
+                heapq.heappush(queues[pools[number]], (level, number))
         else:
             now = engine.next_event_s
             for number, _ in engine.advance():
@@ -59,7 +56,7 @@ def simulate(
         for pool, queue in enumerate(queues):
             while queue and room[pool]:
                 _, number = heapq.heappop(queue)
-                arrival = workload.arrivals[number]
+                arrival = arrivals[number]
                 if now - arrival.at_s > knobs.queue_timeout_s:
                     requests[number].outcome = Outcome.EXPIRED
                     requests[number].ended_s = arrival.at_s + knobs.queue_timeout_s
@@ -68,4 +65,4 @@ def simulate(
                 tokens = max(1, round(arrival.tokens_per_s * arrival.audio_s / windows[number]))
                 for _ in range(1 if by_window else windows[number]):
                     engine.submit(number, tokens, now)
-    return [request for request, scored in zip(requests, workload.scored, strict=True) if scored]
+    return [request for request, scored in zip(requests, load.workload.scored, strict=True) if scored]

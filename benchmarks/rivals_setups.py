@@ -1,6 +1,5 @@
 """Starts each set-up of the comparison on a Triton of its own, and yields the host for Locust."""
 
-import math
 import socket
 import tempfile
 import time
@@ -28,16 +27,11 @@ class Entrant(NamedTuple):
     kind: Literal["direct", "priority", "haproxy", "shortcue"]
     codecs: str | None = None  # None: Triton takes only samples
     knobs: Knobs | None = None
-    refuse_after_s: float | None = None
 
     @property
     def name(self) -> str:
         limit = self.kind == "haproxy" and str(self.knobs.limit)
-        return "-".join(filter(None, (self.kind, self.codecs, limit, self.refuse_after_s and "refusing")))
-
-    @property
-    def terms(self) -> tuple[str | None, float | None]:
-        return self.codecs, self.refuse_after_s
+        return "-".join(filter(None, (self.kind, self.codecs, limit)))
 
 
 @contextmanager
@@ -45,7 +39,7 @@ def started(
     entrant: Entrant, model: HostedModel, environment: Environment, policy: Policy
 ) -> Iterator[tuple[str, dict[str, object]]]:
     """Yield Locust's host and flags."""
-    kind, codecs, knobs, refuse_after_s = entrant
+    kind, codecs, knobs = entrant
     with ExitStack() as stack:
         model = with_priority_levels(model, knobs) if kind == "priority" else model
         triton = stack.enter_context(run_triton(environment, [model]))
@@ -54,9 +48,6 @@ def started(
             return
         if kind == "haproxy":
             policy = policy.model_copy(update={"order": OrderName.FCFS, "in_flight": _NO_LIMIT})
-            knobs = knobs._replace(queue_timeout_s=refuse_after_s or math.inf)
-        elif refuse_after_s:
-            policy = policy.model_copy(update={"max_wait": refuse_after_s})
         url = stack.enter_context(daemon_process(policy, triton.address, triton.model)).url
         yield stack.enter_context(haproxy(url, knobs)) if kind == "haproxy" else url, {"codecs": codecs}
 
@@ -82,8 +73,7 @@ def haproxy_config(port: int, daemon: str, knobs: Knobs) -> str:
         "defaults",
         "  mode http",
         "  http-reuse always",
-        *(f"  timeout {name} 15m" for name in ("connect", "client", "server")),
-        f"  timeout queue {min(knobs.queue_timeout_s, 900):g}s",
+        *(f"  timeout {name} 15m" for name in ("connect", "client", "server", "queue")),
         "frontend whisper",
         f"  bind 127.0.0.1:{port}",
         *(

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from benchmarks.rivals_tuning import REFUSE_AFTER_S, RIVALS, TUNED, Trials
+from benchmarks.rivals_tuning import RIVALS, TUNED, Trials
 from benchmarks.verdicts import REPORTED_SEEDS
 from controller.experiments.scenario import Scenario, load_scenario
 from controller.experiments.summary import Summary
 from controller.experiments.tables import print_table, seconds
 from controller.experiments.trial import ADAPTIVE, DIRECT, run_trial
+
+REFUSE_AFTER_S = 10.0  # drift's loosest objective
 
 
 def runs(scenario: Scenario, seeds: Sequence[int]) -> Iterator[tuple[str, list[Summary]]]:

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.rivals_model import WAV_BYTES_A_SECOND, Knobs, simulate
+from benchmarks.rivals_model import WAV_BYTES_A_SECOND, Knobs, Load, simulate
 from controller.experiments.calibration_speech import Speech, sample_files
 from controller.experiments.load.clips import CODECS, Clips
 from controller.experiments.load.schedule import draw_schedule
@@ -20,16 +20,15 @@ FINE = tuple(round(0.1 * 1.1**step, 2) for step in range(68))  # classes 10% apa
 LIMITS = (1, 2, 3, 4, 8, 12, 16, 20, 24, 32, 45, 64)
 BOUNDS_S = (0.5, 0.75, 1.25, 2, 2.5, 3, 3.5, 4, 5, 6, 6.5, 7, 8, 10, 12, 15, 20)
 RIVALS = ("priority", "haproxy wav", "haproxy mixed")
-REFUSE_AFTER_S = 10.0  # drift's loosest objective, for the pair that may refuse
 
-# What this module found, by engine and scenario.
+# What this module finds, for each of RIVALS, by engine and scenario.
 TUNED = {
-    ("a100", "paper"): (Knobs(12, (6, 15, 20)), Knobs(12, (6, 15, 20)), Knobs(16, (3, 8, 10))),
-    ("a100", "drift"): (Knobs(16, (5, 12, 15)), Knobs(16, (5, 12, 15)), Knobs(20, (3, 3.5, 4, 5, 7))),
-    ("tiny", "paper"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
-    ("tiny", "drift"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
-    ("tiny", "files"): (Knobs(1, FINE), Knobs(1, FINE), Knobs(1, FINE)),
+    ("a100", "paper"): (*2 * [Knobs(12, (6, 15, 20))], Knobs(16, (3, 8, 10))),
+    ("a100", "drift"): (*2 * [Knobs(16, (5, 12, 15))], Knobs(20, (3, 3.5, 4, 5, 7))),
     ("a100", "files"): (Knobs(4, FINE), Knobs(4, FINE), Knobs(4, FINE)),
+    ("tiny", "paper"): (*2 * [Knobs(1, (1.25, 3, 4, 5, 6.5, 8, 20))], Knobs(1, FINE)),
+    ("tiny", "drift"): (*2 * [Knobs(1, (5, 20))], Knobs(2, (1.25, 2.5, 3, 5, 8, 15))),
+    ("tiny", "files"): (Knobs(1, (1.25, 3, 10, 20)), Knobs(1, FINE), Knobs(1, FINE)),
 }
 
 
@@ -56,14 +55,12 @@ class Trials:
                 each.audio_s if each.codec == "wav" else len(clips.file(each)[0]) / WAV_BYTES_A_SECOND
                 for each in schedule
             ]
-            self._loads.append((seed, draw_workload(scenario, seed), sizes_s))
+            self._loads.append(Load(seed, draw_workload(scenario, seed), sizes_s))
         self.cost = functools.cache(self._cost)
 
     def summaries(self, knobs: Knobs) -> Iterator[Summary]:
-        for seed, workload, sizes_s in self._loads:
-            requests = simulate(
-                self._scenario.engine, seed, workload, sizes_s, knobs, by_window=self._by_window
-            )
+        for load in self._loads:
+            requests = simulate(self._scenario.engine, load, knobs, by_window=self._by_window)
             yield summarise(requests, self._scenario.settings.objectives)
 
     def _cost(self, knobs: Knobs) -> float:

@@ -37,14 +37,13 @@ class WholeScenario(LoadTestShape):
 
     def tick(self) -> tuple[int, float] | None:
         assert self.runner is not None
-        options: Any = self.runner.environment.parsed_options
-        if options.run_time and self.get_run_time() >= options.run_time:  # type: ignore[no-untyped-call]
-            return None
         if not (self.running and self.conductor):
             self.conductor, self.running = Conductor(self.runner.environment), True
         if self.conductor.finished:
             self.end()
             return None
+        if self.conductor.out_of_time:
+            return None  # Locust stops the users, whose open requests get their rows, and then `end` runs
         return self.conductor.players, max(1, self.conductor.players)
 
     def end(self, **_: Any) -> None:

@@ -6,7 +6,9 @@ It runs on Locust's master, or beside the only player when there are no workers.
 """
 
 import logging
+import math
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -44,11 +46,18 @@ class Conductor:
         self._nodes: list[str] = []
         self._writer: RowWriter | None = None
         self._rounds: list[tuple[str, Scenario, list[Row]]] = []
+        self._first_go_s = math.inf
+        environment.process_exit_code = None  # an earlier run in the web UI may have set it
         self._conducting = gevent.spawn(self._conduct)
 
     @property
     def finished(self) -> bool:
         return bool(self._conducting.dead)
+
+    @property
+    def out_of_time(self) -> bool:
+        """`--run-time` leaves out the preparing of audio."""
+        return time.monotonic() - self._first_go_s >= (self._options.run_time or math.inf)
 
     def hear(self, node: str, news: str, content: Any) -> None:
         if news != "row":
@@ -88,6 +97,7 @@ class Conductor:
             self._runner.send_message(TO_PLAYER, [rate, schedule[place :: self.players]], client_id=node)
         self._await_all("ready")
         log.info("Sending %d requests over %.0f s", len(schedule), schedule[-1].offset_s)
+        self._first_go_s = min(self._first_go_s, time.monotonic())
         # Each counts from when it hears this, so the workers' clocks need not agree.
         for node in self._nodes:
             self._runner.send_message(TO_PLAYER, "go", client_id=node)

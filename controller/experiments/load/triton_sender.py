@@ -26,10 +26,13 @@ class TritonSender:
         self._writing = Semaphore()
         self._keys = itertools.count()
         self._open: dict[int, AsyncResult] = {}
-        self._say(setup)
-        if cause := json.loads(self._from_caller.readline() or json.dumps(_GONE)):
+        try:
+            self._say(setup)
+            if cause := json.loads(self._from_caller.readline() or json.dumps(_GONE)):
+                raise ScenarioError(f"{setup.address}: {cause}")
+        except BaseException:  # Locust may also stop this greenlet while it waits
             self.close()
-            raise ScenarioError(f"{setup.address}: {cause}")
+            raise
         self._listening = gevent.spawn(self._listen)
 
     def send(self, planned: Planned, reply: Reply) -> None:

@@ -88,6 +88,12 @@ def test_direct_sends_every_window_to_triton(play, scenario, triton):
     assert {(row.audio_s, row.windows) for row in rows} == {(1, 1), (2.5, 1), (65, 3)}
 
 
+def test_a_request_is_given_up_at_its_timeout_and_a_run_at_its_run_time(play, triton, tmp_path):
+    (tmp_path / "trace.csv").write_text("time_s,duration_s\n0,600\n3600,1\n")
+    (row,) = play(f"grpc://{triton.address}", arrivals=tmp_path / "trace.csv", timeout=0.001, run_time=1)
+    assert (row.outcome, row.error) == ("failed", "no answer in 0.001 s")
+
+
 def test_a_trace_is_replayed_and_a_request_that_fails_keeps_its_row(play, daemon, tmp_path):
     (tmp_path / "trace.csv").write_text("time_s,duration_s\n100,3\n100.25,600\n")
     rows = play(daemon.url, arrivals=tmp_path / "trace.csv", api_key="wrong")
