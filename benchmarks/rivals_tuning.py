@@ -25,7 +25,7 @@ RIVALS = ("priority", "haproxy wav", "haproxy mixed")
 TUNED = {
     ("a100", "paper"): (*2 * [Knobs(12, (6, 15, 20))], Knobs(16, (3, 8, 10))),
     ("a100", "drift"): (*2 * [Knobs(16, (5, 12, 15))], Knobs(20, (3, 3.5, 4, 5, 7))),
-    ("a100", "files"): (Knobs(4, FINE), Knobs(4, FINE), Knobs(4, FINE)),
+    ("a100", "files"): (Knobs(4, FINE), Knobs(1, FINE), Knobs(1, FINE)),
     ("tiny", "paper"): (*2 * [Knobs(1, (1.25, 3, 4, 5, 6.5, 8, 20))], Knobs(1, FINE)),
     ("tiny", "drift"): (*2 * [Knobs(1, (5, 20))], Knobs(2, (1.25, 2.5, 3, 5, 8, 15))),
     ("tiny", "files"): (Knobs(1, (1.25, 3, 10, 20)), Knobs(1, FINE), Knobs(1, FINE)),

@@ -16,7 +16,7 @@ from typing import Any
 import gevent
 from gevent.queue import Empty, Queue
 from locust.env import Environment
-from locust.runners import STATE_MISSING, MasterRunner
+from locust.runners import STATE_MISSING, LocalRunner, MasterRunner
 
 from controller.experiments.load.options import Target, rounds_of
 from controller.experiments.load.player import TO_PLAYER
@@ -39,7 +39,8 @@ _MOST_CAUSES = 5
 class Conductor:
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
-        self._runner: Any = environment.runner
+        assert isinstance(environment.runner, LocalRunner | MasterRunner)
+        self._runner = environment.runner
         self._options: Any = environment.parsed_options
         self.players: int = self._runner.worker_count
         self._news: Queue = Queue()
