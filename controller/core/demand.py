@@ -32,6 +32,9 @@ class Demand:
         if self._outruns(pace, now, 1.0):
             self._outrun_since_s = min(self._outrun_since_s, now)
 
+    def rate_per_s(self, now: float) -> float:
+        return self._arrivals * self._kept(now) / _MEMORY_S
+
     def load(self, pace: Pace, now: float) -> float:
         return pace.cost_s(self._windows, self._tokens) * self._kept(now) / _MEMORY_S
 

@@ -76,7 +76,8 @@ class Occupancy:
 
     def _fits(self, others: int, audio_s: float) -> bool:
         """A recording longer than the whole bound is taken alone, or it could never be served."""
-        return not others or (others < self.settings.max_requests and audio_s <= self.settings.max_audio_s)
+        max_requests, max_audio_s = self.settings.queue_bounds
+        return not others or (others < max_requests and audio_s <= max_audio_s)
 
     def _exchangeable_for(self, newcomer: Request) -> Iterator[Request]:
         """Under `reject` a tenant sheds its own, or its short requests would be refused with its long."""

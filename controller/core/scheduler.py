@@ -82,6 +82,10 @@ class Scheduler:
     def tight_load(self, now: float) -> float:
         return self.pace.cost_s(*self.deadlines.tight_demand(now))
 
+    def arrival_rate_per_s(self, now: float) -> float:
+        """In the last seconds, those that found no room included."""
+        return self._demand.rate_per_s(now)
+
     def load(self, now: float) -> float:
         """The work offered in the last seconds, over capacity."""
         return self._demand.load(self.pace, now)

@@ -6,6 +6,8 @@ from enum import StrEnum
 
 from controller.core.objectives import BUILT_IN_OBJECTIVES, Objective
 
+_MAX_REQUESTS, _MAX_AUDIO_S = 10_000, 100 * 3600.0
+
 
 class OrderName(StrEnum):
     FCFS = "fcfs"
@@ -33,8 +35,8 @@ class Settings:
     goal: Goal = Goal.LATENCY
     in_flight: int | None = None  # for each replica; None: learn it
     max_wait_s: float = 120.0
-    max_requests: int = 10_000
-    max_audio_s: float = 100 * 3600.0  # in all open requests
+    max_requests: int = _MAX_REQUESTS
+    max_audio_s: float = _MAX_AUDIO_S  # in all open requests
     when_full: WhenFull = WhenFull.REJECT
     classes: tuple[str, ...] = ("live", "default", "batch")  # most important first
     window_timeout_s: float = 120.0
@@ -57,6 +59,13 @@ class Settings:
     def orders(self) -> tuple[OrderName, ...]:
         """Those that can be in force."""
         return (self.first_order,) if self.observing or self.pinned_order else self.candidates
+
+    @property
+    def queue_bounds(self) -> tuple[int, float]:
+        """Requests and their audio. A trial only reports whom bounds below the defaults would refuse."""
+        if self.observing:
+            return max(self.max_requests, _MAX_REQUESTS), max(self.max_audio_s, _MAX_AUDIO_S)
+        return self.max_requests, self.max_audio_s
 
     def unimportance(self, request_class: str) -> int:
         """0 for the most important class. One that is not listed ranks with `default`, or else last."""

@@ -253,6 +253,8 @@ class Dispatcher:
     def _end(self, request: Request, ending: RequestError, *, call_next: bool = True) -> None:
         if not self.scheduler.end(request, ending.outcome, time.monotonic()):
             return
+        if request.deadlines is None and ending.outcome in (Outcome.EXPIRED, Outcome.SHED):
+            self.scheduler.count_demand(request, request.ended_s, refused=True)  # it was never decoded
         ticket = self._tickets.pop(request)
         ticket.close(ending)
         self._calls.abandon(ticket)

@@ -23,12 +23,13 @@ class Refusals:
 
     def no_room(self) -> RequestError:
         settings = self._scheduler.settings
-        if self._scheduler.open_requests >= settings.max_requests:
-            bound = f"{settings.max_requests} requests (queue.max_requests)"
+        max_requests, max_audio_s = settings.queue_bounds
+        if self._scheduler.open_requests >= max_requests:
+            bound = f"{max_requests} requests (queue.max_requests)"
         elif self._scheduler.open_requests >= self._scheduler.occupancy.servable:
             bound = f"as many requests as can be served in {settings.max_wait_s:g} s (max_wait)"
         else:
-            bound = f"{settings.max_audio_s:g} s of audio (queue.max_audio)"
+            bound = f"{max_audio_s:g} s of audio (queue.max_audio)"
         return self._for_now(Outcome.REJECTED, f"The queue is full, at {bound}.")
 
     def displaced(self) -> RequestError:

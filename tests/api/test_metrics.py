@@ -73,8 +73,8 @@ async def test_every_request_is_counted_once_wherever_it_is_refused(tmp_path):
         **{("default", outcome, name): 1 for outcome in ("completed", "rejected") for name in (ODD, "trial")},
     }
     assert list(nonzero(after, "errors_total").values()) == [1] * 4
-    assert nonzero(after, "objective_requests_total") == {(ODD, "met"): 1, (ODD, "missed"): 2}
-    assert after["objective_attainment_ratio", ODD] == pytest.approx(1 / 3)
+    assert nonzero(after, "objective_requests_total") == {(ODD, "met"): 1, (ODD, "missed"): 1}
+    assert after["objective_attainment_ratio", ODD] == 0.5  # the quota's refusal does not count
     assert after["request_latency_seconds_bucket", "default", "77.0", "trial"] == 1
     assert after["stage_seconds_bucket", "77.0", "queueing"] == after["window_seconds_count",] == 2
     assert after["audio_seconds_total", "default", ODD] == 9

@@ -275,3 +275,22 @@ async def test_a_drain_waits_for_work_that_holds_it():
             assert await transcribe(dispatcher, Clip(3, "late"), during_drain=True) == ["late"]
         await drain
         assert now() < 7
+
+
+@virtually
+async def test_observe_mode_refuses_nobody_for_the_policys_own_bounds():
+    async with one_slot(observing=True, max_requests=2, max_audio_s=10) as dispatcher:
+        tasks = [await send(dispatcher, 8) for _ in range(4)]
+        assert await asyncio.gather(*tasks) == ["completed"] * 4
+
+
+@virtually
+async def test_the_arrival_rate_counts_those_never_decoded_and_falls_when_they_stop():
+    async with one_slot() as dispatcher:
+        for _ in range(120):
+            with pytest.raises(RequestError):
+                async with dispatcher.admit(Traits(), 1.0):
+                    await asyncio.sleep(0.5)
+                    raise RequestError(Outcome.EXPIRED, "It waited too long to be decoded.")
+        assert dispatcher.scheduler.arrival_rate_per_s(now()) == pytest.approx(2, rel=0.05)
+        assert dispatcher.scheduler.arrival_rate_per_s(now() + 60) < 0.01

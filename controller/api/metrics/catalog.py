@@ -50,7 +50,7 @@ CATALOG = {
         "Latency over what the objective allows that request, in completed requests.", "objective"
     ),
     # Load
-    "arrival_rate_per_second": _gauge("Requests a second in the present regime."),
+    "arrival_rate_per_second": _gauge("Over about 10 s, those that found no room included."),
     "duration_drift_ratio": _gauge("Mean audio length in the present regime over that in the one before."),
     "capacity_windows_per_second": _gauge("What the replicas that are up can serve, as learned."),
     "load_ratio": _gauge("Work offered over capacity. Above 1 the queue grows."),

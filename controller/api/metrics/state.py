@@ -24,7 +24,7 @@ def read_state(services: Services, steering: Steering, now: float) -> dict[str, 
 def _queue(dispatcher: Dispatcher, steering: Steering, now: float) -> Readings:
     scheduler, loop = dispatcher.scheduler, steering.loop
     seen = loop.observer.observe(now)
-    yield "arrival_rate_per_second", seen.arrival_rate_per_s
+    yield "arrival_rate_per_second", scheduler.arrival_rate_per_s(now)
     yield "duration_drift_ratio", seen.duration_drift
     yield "capacity_windows_per_second", scheduler.capacity_per_s
     yield "load_ratio", scheduler.load(now)
