@@ -49,9 +49,10 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
 @pytest.mark.triton
 def test_ctrl_c_keeps_the_runs_that_were_measured_and_leaves_nothing_behind(tmp_path):
     (tmp_path / "short.yaml").write_text(SCENARIO)
+    (tmp_path / "mine.yaml").write_text("{version: 1, order: sjf, api: {aliases: [ours]}}")
     (tmp_path / "temporary").mkdir()
     command = [sys.executable, "-m", "controller", "bench", "short.yaml", "--out", "a report.html"]
-    command += ["--setup", "direct,sjf,adaptive"]
+    command += ["--setup", "direct,mine.yaml,adaptive"]
     variables = os.environ | {"TMPDIR": str(tmp_path / "temporary")}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as bench:
         said = ""

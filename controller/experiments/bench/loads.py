@@ -48,7 +48,7 @@ class Load:
     def windows_a_request(self) -> float:
         return fmean(math.ceil(arrival.audio_s / WINDOW_AUDIO_S) for arrival in self.scored_arrivals())
 
-    def command(self, host: str, model: str | None, rows: Path) -> list[str]:
+    def command(self, host: str, model: str, rows: Path) -> list[str]:
         flags = {name: getattr(self, name) for name in ("seed", "rate", "durations", "arrivals", "audio")}
         return locust_command(host, self.scenario, rows, model=model, stream=True, **flags)
 

@@ -49,12 +49,12 @@ def run_load(load: Load, setup: Setup, engine: Engine, on_ended: Callable[[int],
         rows_path = folder / "rows.csv"
         rows_path.touch()
         pids = {"engine": engine.pid} if engine.pid else {}
-        if setup.policy is None:
-            daemon, command = None, load.command(f"grpc://{engine.address}", engine.model, rows_path)
-        else:
+        daemon = None
+        if setup.policy:
             daemon = stack.enter_context(daemon_process(setup.policy, engine.address, engine.model))
-            command = load.command(daemon.url, None, rows_path)
             pids["daemon"] = daemon.child.process.pid
+        # By the model's own name, which no policy's `api.aliases` can take away.
+        command = load.command(daemon.url if daemon else f"grpc://{engine.address}", engine.model, rows_path)
         cut_short_by = None
         with running("Locust", command, folder / "log") as locust:
             sampler = Sampler(engine, daemon, pids | {"generator": locust.process.pid})
