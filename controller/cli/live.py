@@ -72,9 +72,8 @@ class _Stream:
         try:
             try:
                 await asyncio.wait([receiving, sending], return_when=asyncio.FIRST_COMPLETED)
-            except (
-                asyncio.CancelledError
-            ):  # the first Ctrl-C ends the audio, and the second the wait for text
+            except asyncio.CancelledError:
+                # The first Ctrl-C ends the audio, and the second the wait for text.
                 sending.cancel()
                 await asyncio.wait([sending])
                 sending = asyncio.create_task(self._finish())
@@ -108,7 +107,7 @@ class _Stream:
     async def _finish(self) -> None:
         await self._update({})  # its answer comes after every boundary in the audio that was sent
         if self._speaking:
-            self._spans_s[self._speaking][1] = self._sent_s
+            self._spans_s[self._speaking][1], self._speaking = self._sent_s, None
             await self._socket.send_json({"type": "input_audio_buffer.commit"})
         while self._spans_s:
             await self._next_event()

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from controller.api.app import create_app
 from controller.backends.backend import InvalidWindowError
+from controller.cli.live import LiveRequest, transcribe_live
 from tests.support import sounds
 from tests.support.fake_backend import FakeBackend, until
 from tests.support.realtime import pause, pcm, words
@@ -72,6 +73,20 @@ async def test_a_pipe_gets_text_while_it_is_open_and_ctrl_c_keeps_the_last_words
         assert (await process.stdout.read()).decode() == script(1, 1) + "\n"
         assert await process.wait() == 0
         process.stdin.close()
+
+
+async def test_ctrl_c_after_the_audio_has_ended_still_waits_for_the_text(tmp_path, capsys):
+    file = tmp_path / "talk.wav"
+    file.write_bytes(sounds.wav(sounds.say(1)))
+    async with served(FakeBackend(tone_model())) as app:
+        app.backend.gate.clear()
+        request = LiveRequest(f"http://127.0.0.1:{app.port}", {}, {}, wants_json=False)
+        command = asyncio.create_task(transcribe_live(request, str(file), None))
+        await until(lambda: app.dispatcher.scheduler.open_requests)
+        command.cancel()
+        app.backend.gate.set()
+        assert await command == 0
+    assert capsys.readouterr() == (script(1) + "\n", "")
 
 
 async def test_a_piped_wav_keeps_its_own_rate_and_an_utterance_that_fails_is_named():
