@@ -61,39 +61,30 @@ class Listener:
 
     @property
     def position(self) -> int:
-        return self._start + len(self._held) // 2
+        return self._start + self.held_samples
 
     @property
     def unclaimed_samples(self) -> int:
         """What is held and may be speech. Between turns that is nothing."""
-        return len(self._held) // 2 if self.in_turn or self._rules is None else 0
+        return self.held_samples if self.in_turn or self._rules is None else 0
 
     @property
     def held_samples(self) -> int:
         return len(self._held) // 2
 
-    def follow(self, rules: TurnRules | None) -> list[Onset | Utterance]:
-        """Change the rules. Audio that was held under none is searched for turns now."""
+    def follow(self, rules: TurnRules | None) -> Pcm:
+        """Change the rules. Audio that was held under none is handed back, to be fed again under these."""
+        kept = self._start if rules and not self._rules else self.position
+        unheard = self._copy(kept, self.position)
+        del self._held[2 * (kept - self._start) :]
         self._rules = rules
         if rules is None:
             self.in_turn = False
             self._levels_db.clear()
-        return self._listen()
+        return unheard
 
     def feed(self, pcm: Pcm) -> list[Onset | Utterance]:
         self._held += pcm.tobytes()
-        return self._listen()
-
-    def take(self) -> Utterance:
-        """End the turn here, with all that is held."""
-        self.in_turn, self.last_speech = False, self.position
-        return self._cut(self.position)
-
-    @property
-    def _judged(self) -> int:
-        return self._start + len(self._levels_db) * self._frame
-
-    def _listen(self) -> list[Onset | Utterance]:
         frames = (self.position - self._judged) // self._frame
         if self._rules is None or not frames:
             return []
@@ -103,6 +94,15 @@ class Listener:
             self._levels_db.append(frame.level_db)
             boundaries += (self._in_turn if self.in_turn else self._between_turns)(frame, self._rules)
         return boundaries
+
+    def take(self) -> Utterance:
+        """End the turn here, with all that is held."""
+        self.in_turn, self.last_speech = False, self.position
+        return self._cut(self.position)
+
+    @property
+    def _judged(self) -> int:
+        return self._start + len(self._levels_db) * self._frame
 
     def _between_turns(self, frame: Frame, rules: TurnRules) -> list[Onset | Utterance]:
         longest = _to_frames(rules.max_segment_s)

@@ -33,7 +33,7 @@ class _Item:
     audio_s: float
     heard_audio_s: float  # how far the stream had come when it was committed
     due_s: float  # when that would have been, had the stream come in real time since the item before
-    told: asyncio.Event = field(default_factory=asyncio.Event)
+    next_may_go: asyncio.Event = field(default_factory=asyncio.Event)
     untold: list[Text | Completed | Failed] = field(default_factory=list)
 
 
@@ -61,6 +61,11 @@ class LiveItems:
         task = asyncio.create_task(self._transcribe(item, before, utterance, options))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    def hurry(self) -> None:
+        """Queue all that wait for their context, since one after another they could outlast a drain."""
+        for item in self._items:
+            item.next_may_go.set()
 
     def cancel(self) -> None:
         """The client has gone."""
@@ -101,7 +106,7 @@ class LiveItems:
             if before:
                 item.entry.stages.enter(Stage.QUEUEING)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(before.told.wait(), item.due_s - time.monotonic())
+                    await asyncio.wait_for(before.next_may_go.wait(), item.due_s - time.monotonic())
             if options.traits.language in (None, self._context_language):
                 options = replace(options, prompt=f"{options.prompt} {self._context}".strip())
         if options.traits.language is None and item.audio_s < _LEAST_DETECTED_AUDIO_S:
@@ -131,7 +136,7 @@ class LiveItems:
             if not isinstance(note, Text):
                 self.waiting_audio_s -= self._items.popleft().audio_s
                 self._services.ledger.record(first.entry)
-                first.told.set()
+                first.next_may_go.set()
         if not self._items:
             self.waiting_audio_s = 0.0  # without the sum's rounding
             self.settled.set()

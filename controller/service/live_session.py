@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from controller.audio.listener import Listener, Onset, TurnRules, Utterance
-from controller.audio.pcm import Encoding, PcmDecoder
+from controller.audio.pcm import Encoding, Pcm, PcmDecoder
 from controller.core.outcome import Outcome
 from controller.service.entry import Door, Entry
 from controller.service.failure import RequestError
@@ -48,7 +48,7 @@ class LiveSession:
     def position_ms(self) -> int:
         return self._to_ms(self._listener.position)
 
-    def configure(self, encoding: Encoding, rules: TurnRules | None, options: Options) -> None:
+    async def configure(self, encoding: Encoding, rules: TurnRules | None, options: Options) -> None:
         if encoding is not self._encoding:
             if self._listener.unclaimed_samples:
                 message = "The format cannot change inside an utterance. Commit or clear the buffer first."
@@ -57,18 +57,13 @@ class LiveSession:
             self._listener = Listener(encoding.rate_hz, rules, position=position)
             self._encoding, self._decoder = encoding, PcmDecoder(encoding)
         self.options = options
-        heard = self._listener.position
-        self._follow(self._listener.follow(rules), heard, time.monotonic())
+        await self._listen(self._listener.follow(rules), time.monotonic())
 
     async def append(self, chunk: bytes) -> None:
         now = time.monotonic()
         pcm = self._decoder.decode(chunk)  # even if it is refused, so that later samples stay aligned
         self._make_room(len(pcm) / self._encoding.rate_hz, now)
-        for first in range(0, len(pcm), _STEP_SAMPLES):
-            if first:
-                await asyncio.sleep(0)
-            heard = self._listener.position
-            self._follow(self._listener.feed(pcm[first : first + _STEP_SAMPLES]), heard, now)
+        await self._listen(pcm, now)
         if self._speech_began_s is None and self._listener.unclaimed_samples:
             self._speech_began_s = now
 
@@ -88,6 +83,7 @@ class LiveSession:
 
     def flush(self) -> None:
         """No more audio will be heard, so commit whatever may be speech."""
+        self.items.hurry()
         if self._listener.in_turn:
             self._stop(self._listener.take(), time.monotonic())
         elif self._listener.unclaimed_samples:
@@ -115,15 +111,22 @@ class LiveSession:
         message = f"{audio_s:.3f} s of audio at {self.position_ms} ms were refused: {cause}"
         return RequestError(Outcome.REJECTED, message, code=code)
 
+    async def _listen(self, pcm: Pcm, now: float) -> None:
+        for first in range(0, len(pcm), _STEP_SAMPLES):
+            if first:
+                await asyncio.sleep(0)
+            heard = self._listener.position
+            self._follow(self._listener.feed(pcm[first : first + _STEP_SAMPLES]), heard, now)
+
     def _follow(self, boundaries: list[Onset | Utterance], heard: int, now: float) -> None:
         """What lies past the position `heard` arrived `now`. The rest arrived earlier."""
         for boundary in boundaries:
-            if isinstance(boundary, Onset):
-                self._item_id, self._speech_began_s = self._item_id or _new_item_id(), now
-                self._tell(SpeechStarted(self._item_id, self._to_ms(boundary.start)))
-            else:
+            if isinstance(boundary, Utterance):
                 is_fresh = boundary.last_speech > heard or self._speech_began_s == now
                 self._stop(boundary, now if is_fresh else self._speech_heard_s)
+            elif self._item_id is None:  # else its start was told before detection was turned off and on
+                self._item_id, self._speech_began_s = _new_item_id(), now
+                self._tell(SpeechStarted(self._item_id, self._to_ms(boundary.start)))
         if self._listener.last_speech > heard or boundaries:
             self._speech_heard_s = now
 

@@ -97,7 +97,7 @@ def test_silence_is_not_held_for_ever():
 def test_audio_held_under_no_rules_is_searched_once_there_are_some():
     listener, audio = Listener(RATE_HZ, None), np.concatenate([pause(1), words(2), pause(1)])
     assert listener.feed(from_floats(audio)) == []
-    _, utterance = listener.follow(TurnRules())
+    _, utterance = listener.feed(listener.follow(TurnRules()))
     assert [(utterance.start, utterance.end)] == hear(audio)
 
 

@@ -130,13 +130,13 @@ class Connection:
                     self._session.clear()
                     self._outbox.put({"type": "input_audio_buffer.cleared"})
                 case "session.update":
-                    self._update(update_of(event))
+                    await self._update(update_of(event))
                 case other:
                     raise unknown_type(other)
         except RequestError as error:
             self._outbox.put(error_event(describe(error, self._request), event_id_of(event)))
 
-    def _update(self, update: AudioInput) -> None:
+    async def _update(self, update: AudioInput) -> None:
         """All of it applies, or none."""
         config, policy = self._config.updated(update), self._services.policy.current
         options = config.options(self._traits)
@@ -148,7 +148,7 @@ class Connection:
             except InvalidRequestError as error:
                 error.param = f"{INPUT}.transcription.{error.param}"
                 raise
-        self._session.configure(config.encoding, config.rules(policy), options)
+        await self._session.configure(config.encoding, config.rules(policy), options)
         self._config = config
         self._outbox.put({"type": "session.updated", "session": config.as_json(self._id)})
 

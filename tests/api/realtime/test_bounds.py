@@ -155,6 +155,19 @@ async def test_a_drain_transcribes_what_was_heard_and_then_closes(turn_detection
     assert "heard up to 4500 ms" in caller.events[-1]["error"]["message"]
 
 
+async def test_a_drain_queues_at_once_what_was_waiting_for_its_context():
+    async with daemon() as app, calling(app.sdk) as caller:
+        app.backend.gate.clear()
+        await caller.send(phrases(3, 20))
+        await caller.update()
+        draining = asyncio.create_task(app.dispatcher.drain(60))
+        await until(lambda: app.dispatcher.scheduler.open_requests == 3)
+        app.backend.gate.set()
+        assert await caller.until_closed() == (1001, "server_stopping")
+        await draining
+    assert " ".join(await caller.transcripts(3)) == script(60)
+
+
 async def test_a_drain_that_runs_out_fails_each_utterance():
     async with daemon() as app, calling(app.sdk) as caller:
         app.backend.gate.clear()

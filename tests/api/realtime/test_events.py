@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import soundfile
 
+from controller.audio.voice import VoiceDetector
 from controller.backends.backend import InvalidWindowError
 from controller.service.stages import Stage
 from tests.support import sounds
 from tests.support.fake_backend import FULL, STOCK, FakeBackend, until
-from tests.support.realtime import calling, kind, pause, pcm, phrases, words
+from tests.support.realtime import RATE_HZ, calling, kind, pause, pcm, phrases, words
 from tests.support.served import served
 from tests.support.sounds import script
 from tests.support.tone_model import tone_model
@@ -46,16 +47,16 @@ async def test_an_utterance_gets_its_events_in_order(app, chunk_bytes):
     assert len({event["event_id"] for event in caller.events}) == len(caller.events)
 
 
-async def test_a_stalled_backend_holds_up_no_boundary_and_loses_no_audio(app):
-    app.backend.gate.clear()
-    async with calling(app.sdk) as caller:
+async def test_a_stalled_backend_holds_up_no_boundary_and_loses_no_audio():
+    async with served(FakeBackend(tone_model())) as app, calling(app.sdk) as caller:
+        app.backend.gate.clear()
         await caller.send(phrases(12))
         committed = await caller.until("committed", 12)
         await caller.update()
         assert [event["audio_end_ms"] for event in caller.seen("speech_stopped")] == [
             *range(2800, 31000, 2500)
         ]
-        assert not caller.seen("delta") and app.dispatcher.scheduler.open_requests == 12
+        assert not caller.seen("delta")
         app.backend.gate.set()
         assert " ".join(await caller.transcripts(12)) == script(36)
     assert all(later["previous_item_id"] == earlier["item_id"] for earlier, later in pairwise(committed))
@@ -112,6 +113,24 @@ async def test_a_commit_ends_a_turn_and_a_clear_forgets_one(app):
     cleared, kept = caller.seen("speech_started")
     assert caller.seen("cleared") and kept["audio_start_ms"] == 2700
     assert cleared["item_id"] != kept["item_id"] == caller.seen("completed")[0]["item_id"]
+
+
+async def test_audio_held_with_detection_off_is_searched_in_short_steps_and_none_is_lost(app, monkeypatch):
+    steps_s, judge = [], VoiceDetector.judge
+
+    def note_step(detector, audio, margin_db):
+        steps_s.append(len(audio) / RATE_HZ)
+        return judge(detector, audio, margin_db)
+
+    monkeypatch.setattr(VoiceDetector, "judge", note_step)
+    async with calling(app.sdk) as caller:
+        await caller.send(pcm(pause(1), words(2)))
+        await caller.update(turn_detection=None)
+        await caller.send(pcm(words(2, 2), pause(8), words(2, 4), pause(1)))
+        await caller.update(turn_detection={"type": "server_vad"})
+        assert await caller.transcripts(2) == [script(4), script(2, 4)]
+    assert [event["audio_start_ms"] for event in caller.seen("speech_started")] == [700, 10_700]
+    assert max(steps_s) <= 2
 
 
 @pytest.mark.parametrize(("name", "subtype"), [("audio/pcmu", "ULAW"), ("audio/pcma", "ALAW")])
