@@ -126,6 +126,6 @@ class StageClock:
     def server_timing(self) -> str:
         """The stages up to now, as the value of that header. What has headers is never live."""
         self.book()
-        timings = {**self.seconds, "total": self.total_s}
+        timings: dict[str, float] = dict([*self.seconds.items(), ("total", self.total_s)])
         del timings[Stage.ENDPOINTING]
         return ", ".join([f"{name};dur={1000 * seconds:.3f}" for name, seconds in timings.items()])

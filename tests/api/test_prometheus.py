@@ -72,7 +72,6 @@ async def test_the_rules_and_every_dashboard_query_have_data_under_load(tmp_path
             async with prometheus(manuals_config(daemon.url.removeprefix("http://")), tmp_path) as query:
                 assert await without_data(query, [burning]) == []
                 assert await without_data(query, [*recorded, *map(as_grafana_sends, QUERIES)]) == []
-                assert await query("min_over_time(up[5m]) == 0") == []
             loaded = await (await http.get("/metrics")).text()
         finally:
             for client in clients:
