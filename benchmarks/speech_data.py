@@ -74,6 +74,7 @@ class Counted:
 
     def __init__(self, inner: TritonBackend, *, as_stock: bool) -> None:
         self.address, self.model, self.close = inner.address, inner.model, inner.close
+        self.served = inner.served
         self.calls = 0
         self._inner = inner
         self._counter = TokenCounter() if as_stock else None
