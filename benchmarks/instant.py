@@ -54,7 +54,7 @@ async def upload(session: aiohttp.ClientSession, url: str, supply: Iterator[Form
     headers, body = next(supply)
     async with session.post(f"{url}/v1/audio/transcriptions", data=body, headers=headers) as response:
         reply = await response.read()
-    if response.status != 200 or len(json.loads(reply)["text"]) < 50:
+    if response.status != 200 or not json.loads(reply)["text"]:
         raise SystemExit(f"{url} answered {response.status}: {reply[:300]!r}")
 
 

@@ -5,6 +5,8 @@ import sys
 import uvloop
 from aiohttp import web
 
+from controller.audio.allocator import reuse_freed_buffers
+
 REPLY = b'{"text":"Hello, please turn on the lights in the kitchen and open the window."}'
 
 
@@ -15,6 +17,7 @@ async def answer(request: web.Request) -> web.Response:
 
 
 if __name__ == "__main__":
+    reuse_freed_buffers()  # as the daemon does
     app = web.Application()
     app.router.add_post("/v1/audio/transcriptions", answer)
     web.run_app(

@@ -21,6 +21,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks.instant import CLIP, MODEL, bare_server, forms, upload
 from benchmarks.verdicts import at_most, report
+from controller.audio.allocator import reuse_freed_buffers
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.repository import HostedModel, shipped_model
 from controller.backends.embedded.server import run_triton
@@ -86,6 +87,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=1000)
     rounds = parser.parse_args().rounds
+    reuse_freed_buffers()  # page faults in the client would pad the bare times
     engine = json.dumps(asdict(SlotsModel(slots=64, fixed_s=0.0, per_token_s=0.0, network_s=0.0)))
     models = {
         "stock tensors, unary": MODEL,
