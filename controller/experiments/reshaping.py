@@ -79,7 +79,7 @@ def lasting_pace(requests: Table, sample: Table, slack_s: float) -> float:
 def _work(requests: Table, usual: Table) -> _Floats:
     """In mean requests of the usual ones: half by its windows, and half by its audio."""
     windows, usual_windows = (np.ceil(each["audio_s"] / WINDOW_AUDIO_S) for each in (requests, usual))
-    return np.asarray(windows / usual_windows.mean() + requests["audio_s"] / usual["audio_s"].mean()) / 2
+    return np.asarray((windows / usual_windows.mean() + requests["audio_s"] / usual["audio_s"].mean()) / 2)
 
 
 def grown(requests: Table, factor: float) -> Table:
