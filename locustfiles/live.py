@@ -63,14 +63,14 @@ class LiveStream(User):
             for answer in self._speaker.unanswered(self._now_s(), "failed", "The stream broke."):
                 self._report(answer)
         finally:
-            socket.shutdown()  # type: ignore[no-untyped-call]
+            socket.shutdown()
             for answer in self._speaker.unanswered(self._now_s(), "stopped"):
                 self._report(answer)
 
     def _open(self, socket: websocket.WebSocket) -> None:
         options, host = self.environment.parsed_options, self.host or ""
         base = (host if "://" in host else f"http://{host}").rstrip("/").removesuffix("/v1")
-        socket.connect(  # type: ignore[no-untyped-call]
+        socket.connect(
             f"{re.sub('^http', 'ws', base)}/v1/realtime?intent=transcription",
             header={"Authorization": f"Bearer {options.api_key.strip()}"} if options.api_key else {},
             timeout=_CONNECT_TIMEOUT_S,

@@ -61,11 +61,11 @@ def connect(environment: Environment, **_: Any) -> None:
     assert runner and isinstance(shape, WholeScenario) and options
     runner.register_message(TO_PLAYER, lambda msg, **_: Share.inbox.put(msg.data))
     runner.register_message(TO_CONDUCTOR, shape.hear)
-    environment.events.test_stop.add_listener(shape.end)  # type: ignore[no-untyped-call]
+    environment.events.test_stop.add_listener(shape.end)
     # A command that names both the load and its target has nothing left to ask in the web form.
     if options.scenario and options.host and not (options.headless or options.worker or options.autostart):
         options.autostart, options.autoquit = True, _LINGER_S
 
 
-events.init_command_line_parser.add_listener(add_scenario_options)  # type: ignore[no-untyped-call]
-events.init.add_listener(connect)  # type: ignore[no-untyped-call]
+events.init_command_line_parser.add_listener(add_scenario_options)
+events.init.add_listener(connect)

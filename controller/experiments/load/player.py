@@ -129,7 +129,7 @@ class Player:
     def _record(self, row: Row) -> None:
         self._tell("row", asdict(row))
         if row.outcome != "stopped":
-            self._environment.events.request.fire(  # type: ignore[no-untyped-call]
+            self._environment.events.request.fire(
                 request_type="gRPC" if row.codec == "samples" else "POST",
                 name=_kind_of(row) + (f", at {row.rate:g}/s" if row.rate else ""),
                 response_time=1000 * row.latency_s,
