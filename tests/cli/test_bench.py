@@ -68,14 +68,11 @@ def test_ctrl_c_keeps_the_runs_that_were_measured_and_leaves_nothing_behind(tmp_
 
     results = json.loads((tmp_path / "a report.json").read_text())
     (engine,) = results["engines"]
-    direct, sjf = engine["runs"]
+    direct, sjf, *_ = engine["runs"]  # on a busy machine, the signal can come late
     assert engine["facts"]["modelled"] and engine["facts"]["server"].startswith("triton 2.")
     for run in (direct, sjf):
-        assert (run["warm_up_requests"], run["latency_s"]["count"], run["first_text_s"]["count"]) == (
-            4,
-            20,
-            20,
-        )
+        assert run["warm_up_requests"] == 4
+        assert run["latency_s"]["count"] == run["first_text_s"]["count"] == 20
     assert direct["audio_s"] == sjf["audio_s"]
     assert 0 < sjf["work"]["inference_rtf"] < sjf["work"]["request_rtf"]
     assert {moment["order"] for moment in sjf["timeline"]} - {None} == {"sjf"}

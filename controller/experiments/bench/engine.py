@@ -103,16 +103,7 @@ class Engine:
         self._embedded = embedded
         self._loop = loop
         self.facts = loop.run(self._describe(choice))
-        may_use_gpu_here = (
-            self.address.startswith(_LOOPBACK) and not self.facts.modelled and self.facts.device != "cpu"
-        )
-        self.gpu_source = (
-            "Triton's metrics"
-            if self._metrics_url
-            else "nvidia-smi"
-            if may_use_gpu_here and local_gpus()
-            else None
-        )
+        self.gpu_source = self._find_gpu_source()
 
     def read_gpus(self) -> GpuReading | None:
         if self._metrics_url:
@@ -165,6 +156,12 @@ class Engine:
                 in_flight = enough
         full, sent = points[-1], sum(len(point.samples) for point in points)
         return Capacity(full.windows_per_s, full.windows_per_s * fmean(lengths_s), full.concurrency, sent)
+
+    def _find_gpu_source(self) -> str | None:
+        if self._metrics_url:
+            return "Triton's metrics"
+        may_use_gpu = not self.facts.modelled and self.facts.device != "cpu"
+        return "nvidia-smi" if may_use_gpu and self.address.startswith(_LOOPBACK) and local_gpus() else None
 
     async def _describe(self, choice: EngineChoice) -> EngineFacts:
         _, config = await self._backend.channel.metadata_and_config(self.model)

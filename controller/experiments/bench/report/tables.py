@@ -216,12 +216,8 @@ def settings_text(settings: Mapping[str, object]) -> str:
             return f"{{{settings_text(value)}}}"
         if isinstance(value, list):
             return f"[{', '.join(map(text, value))}]"
-        return (
-            f"{value:g}"
-            if isinstance(value, float)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
+        if isinstance(value, bool):
+            return str(value).lower()
+        return f"{value:g}" if isinstance(value, float) else str(value)
 
     return ", ".join(f"{key}: {text(value)}" for key, value in settings.items())
