@@ -38,7 +38,7 @@ class RealtimePolicy(Section):
         True, description="Prompt the model with the text before each utterance, where it takes a prompt."
     )
     beams: Count = Field(5, le=16, description="Beam width for utterances, where the backend has one.")
-    max_connections: Count = Field(500, description="The most open connections. One more gets a 429.")
+    max_connections: Count = Field(200, description="The most open connections. One more gets a 429.")
     max_buffered: Annotated[Duration, _between(SEGMENT_RANGE[1], 3600)] = Field(
         300.0, description="The most audio that one connection may have waiting for its text."
     )
