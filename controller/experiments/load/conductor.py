@@ -95,13 +95,14 @@ class Conductor:
         if any(planned.codec != "wav" for planned in schedule):
             log.info("Encoding the clips that are not cached yet")
         for place, node in enumerate(self._nodes):
-            self._runner.send_message(TO_PLAYER, [rate, schedule[place :: self.players]], client_id=node)
+            share = {"rate": rate, "schedule": schedule[place :: self.players]}
+            self._runner.send_message(TO_PLAYER, share, client_id=node)
         self._await_all("ready")
         log.info("Sending %d requests over %.0f s", len(schedule), schedule[-1].offset_s)
         self._first_go_s = min(self._first_go_s, time.monotonic())
         # Each counts from when it hears this, so the workers' clocks need not agree.
         for node in self._nodes:
-            self._runner.send_message(TO_PLAYER, "go", client_id=node)
+            self._runner.send_message(TO_PLAYER, {"go": True}, client_id=node)
         self._await_all("done")
 
     def _await_all(self, wanted: str) -> list[str]:

@@ -73,8 +73,8 @@ class Player:
         )
 
     def _play_round(self, clips: Clips, sender: Sender) -> None:
-        rate, share = self._inbox.get()
-        schedule = [Planned(*each) for each in share]
+        share = self._inbox.get()
+        rate, schedule = share["rate"], [Planned(*each) for each in share["schedule"]]
         _off_the_loop(clips.prepare, schedule)
         gc.freeze()  # a full collection in mid-run would be lag
         self._tell("ready")
