@@ -7,6 +7,7 @@ from controller.audio.listener import Utterance
 from controller.audio.pcm import for_whisper
 from controller.audio.samples import to_samples, to_seconds
 from controller.audio.windows import CutRules, Window, WindowCutter
+from controller.backends.backend import WindowReply
 from controller.service.checker import Checked, WindowChecker, window_samples
 from controller.service.entry import Entry
 from controller.service.options import Options, fit
@@ -16,6 +17,8 @@ from controller.service.ticket import Ticket
 from controller.service.transcription import Transcriber
 
 _MAX_AUDIO_ON_LOOP_S = 30.0  # a longer one is resampled and cut in a thread
+# Text is dropped only past both. Whisper also doubts real speech, but seldom in both ways.
+_NOISE_NO_SPEECH_PROB, _NOISE_LOGPROB = 0.8, -0.6
 
 
 async def transcribe_utterance(
@@ -79,4 +82,10 @@ async def _check_all(windows: list[Window], checker: WindowChecker, ticket: Tick
         windows = windows[together:]
         for window, reply in sent:
             for checked in await checker.check(window, reply):
-                yield checked
+                if not _is_invented(checked.reply):
+                    yield checked
+
+
+def _is_invented(reply: WindowReply) -> bool:
+    """The checker would ask the detector too, but a knock is an utterance only because it fooled that."""
+    return (reply.no_speech_prob or 0) > _NOISE_NO_SPEECH_PROB and (reply.avg_logprob or 0) < _NOISE_LOGPROB

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from controller.audio.voice import VoiceDetector
-from controller.backends.backend import InvalidWindowError
+from controller.backends.backend import InvalidWindowError, WindowReply
 from controller.service.stages import Stage
 from tests.support import sounds
 from tests.support.fake_backend import FULL, STOCK, FakeBackend, until
@@ -178,6 +178,20 @@ async def test_an_utterance_waits_for_its_context_no_longer_than_it_took_to_say(
         await until(lambda: app.backend.in_flight == 2)
         app.backend.gate.set()
         assert await caller.transcripts(2) == [script(1), script(1, 1)]
+
+
+async def test_words_invented_for_a_knock_are_neither_told_nor_made_a_prompt():
+    def respond(query):
+        if len(backend.queries) == 1:
+            return WindowReply(" Thanks for watching!", 4, no_speech_prob=0.85, avg_logprob=-0.95)
+        return replace(tone_model()(query), no_speech_prob=0.85, avg_logprob=-0.3)
+
+    backend = FakeBackend(respond)
+    knock = np.random.default_rng(0).normal(0, 0.1, RATE_HZ // 2)
+    async with served(backend) as app, calling(app.sdk) as caller:
+        await caller.send(pcm(pause(1), knock) + phrases(1))
+        assert await caller.transcripts(2) == ["", script(3)]
+    assert [query.prompt for query in backend.queries] == ["", ""]
 
 
 async def test_a_few_words_take_the_language_of_the_speech_before_them(app):
