@@ -44,7 +44,7 @@ class Shadow:
         self._observing = self._policy.current.settings().observing
         self._has_news = False
         self._report: dict[str, object] | None = None
-        self._failure: str | None = None
+        self._trouble: str | None = None
         self._next_log_s = 0.0
         self._task: asyncio.Task[None] | None = None
         self._tap = Tap(services.dispatcher, self._keep)
@@ -56,7 +56,7 @@ class Shadow:
         waiting = (
             None if self._report else f"the first report comes once {LEAST_WINDOWS} windows have been served"
         )
-        return {"trouble": self._failure or waiting, "report": self._report}
+        return {"trouble": self._trouble or waiting, "report": self._report}
 
     async def start(self) -> None:
         self._task = asyncio.create_task(self._keep_reporting())
@@ -76,8 +76,8 @@ class Shadow:
         try:
             report = await _ask(question)
         except OSError as error:
-            self._failure = f"the last report could not be made: {str(error) or 'it took too long'}"
-            log.warning("%s", self._failure)
+            self._trouble = f"the last report could not be made: {str(error) or 'it took too long'}"
+            log.warning("%s", self._trouble)
             return True
         if policy is self._policy.current:
             self._publish(report)
@@ -95,6 +95,7 @@ class Shadow:
     def _follow_policy(self, policy: Policy) -> None:
         self._observing = policy.settings().observing
         self._report, self._has_news, self._next_log_s = None, self._observing, 0.0
+        self._trouble = None
         if not self._observing:
             self._requests.clear()
             self._windows.clear()
@@ -125,7 +126,8 @@ class Shadow:
 
     def _publish(self, report: Report) -> None:
         sides = {"observed": report.observed.as_json(), "predicted": report.predicted.as_json()}
-        self._report, self._failure = {"time": time.time()} | report._asdict() | sides, None
+        self._report, self._trouble = {"time": time.time()} | report._asdict() | sides, report.doubt
+        del self._report["doubt"]
         if time.monotonic() >= self._next_log_s:
             self._next_log_s = time.monotonic() + _LOG_EVERY_S
             log.info(
@@ -134,6 +136,8 @@ class Shadow:
                 _in_words(report.observed),
                 _in_words(report.predicted),
             )
+            if report.doubt:
+                log.warning("%s", report.doubt)
 
 
 async def _ask(question: Question) -> Report:

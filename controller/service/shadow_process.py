@@ -13,6 +13,7 @@ from controller.core.settings import Settings
 from controller.simulation.traffic import RequestRecord, Traffic, WindowRecord, engine_load
 
 _NICENESS = 15  # nothing waits for it
+_UNEXPLAINED_RATIO, _UNEXPLAINED_S = 1.5, 0.25
 
 
 class Question(NamedTuple):
@@ -29,18 +30,32 @@ class Report(NamedTuple):
     engine: str
     observed: Result
     predicted: Result
+    doubt: str | None
 
 
 def report(question: Question) -> Report:
     traffic = Traffic.of(question.requests, question.windows)
     requests, engine = engine_load(traffic.requests), fit_engine(traffic.windows).model
+    rehearsal = Rehearsal.of(requests, question.settings, engine)
+    seen = observed(requests, question.settings.objectives)
     return Report(
         len(requests),
         float(requests["at_s"][-1] - requests["at_s"][0]),
         question.replicas,
         describe(engine),
-        observed(requests, question.settings.objectives),
-        Rehearsal.of(requests, question.settings, engine).with_shortcue(question.replicas),
+        seen,
+        rehearsal.with_shortcue(question.replicas),
+        _doubt(seen.p50_s or 0.0, rehearsal.round_robin(question.replicas).p50_s or 0.0),
+    )
+
+
+def _doubt(observed_s: float, replayed_s: float) -> str | None:
+    """Delay that the model cannot reproduce would otherwise pass for a gain of the policy's."""
+    if observed_s <= max(_UNEXPLAINED_RATIO * replayed_s, replayed_s + _UNEXPLAINED_S):
+        return None
+    return (
+        f"the prediction is too hopeful: with no policy the model gives a P50 of {replayed_s:.2f} s, and "
+        f"{observed_s:.2f} s was measured. The daemon may lack CPU, or others may use the engine"
     )
 
 

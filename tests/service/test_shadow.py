@@ -41,7 +41,14 @@ def test_it_shows_the_policy_saving_the_short_requests_of_a_burst():
     ]
     assert [each.holds for each in commands] == [False, True]
     assert found.predicted.p50_s < 0.8 * found.observed.p50_s
-    assert found.engine.startswith("2 at a time")
+    assert found.engine.startswith("2 at a time") and found.doubt is None
+
+
+def test_delay_that_the_engine_does_not_explain_is_not_credited_to_the_policy():
+    settings = Settings(observing=True, pinned_order=OrderName.SJF)
+    run = Recording(SlotsModel(2, 0.1, 0.01), poisson((20, 3)))
+    delayed = [record._replace(latency_s=record.latency_s + 5) for record in run.records]
+    assert "too hopeful" in report(Question(delayed, run.windows, settings, 1)).doubt
 
 
 async def test_it_reports_once_it_has_seen_enough_and_only_while_observing(caplog):
@@ -53,7 +60,7 @@ async def test_it_reports_once_it_has_seen_enough_and_only_while_observing(caplo
         await send(server.dispatcher, 1)
         assert await part.refresh()
         shown = json.loads(json.dumps(part.as_json(), allow_nan=False))
-        assert (shown["trouble"], shown["report"]["requests"]) == (None, 50)
+        assert shown["report"]["requests"] == 50 and "once 50" not in str(shown["trouble"])
         assert shown["report"]["predicted"]["objectives"][0]["requests"] == 50
         assert "With the policy enforced, they would have had P50" in caplog.text
         server.services.policy.replace(Policy(version=1))
