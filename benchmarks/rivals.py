@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import statistics
 import tempfile
 import threading
@@ -9,9 +10,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 
+from benchmarks.rivals_model import Knobs
 from benchmarks.rivals_setups import Entrant, started
 from benchmarks.rivals_tuning import RIVALS, TUNED, describe, scenario_file
 from benchmarks.verdicts import REPORTED_SEEDS, Verdict, at_most, report
@@ -22,6 +23,8 @@ from controller.experiments.load.rows import Row, summarise_rows
 from controller.experiments.scenario import Scenario, load_scenario
 from controller.experiments.summary import percentile
 from controller.experiments.tables import print_table, seconds
+from controller.experiments.trial import DIRECT, run_trial
+from controller.policy import Policy
 
 MISS_RATIO_TARGETS = {"wav": 0.6, "mixed": 0.5}
 
@@ -37,23 +40,24 @@ def entrants(scenario: Scenario, options: argparse.Namespace) -> Iterator[Entran
         yield Entrant("shortcue", codecs)
 
 
-def race(file: str, seed: int, field: Sequence[Entrant], options: argparse.Namespace) -> list[list[Row]]:
-    """Modelled engines sleep, so they run at once, out of step to spread the bursts. Whisper takes turns."""
+def race(
+    file: str, seed: int, field: Sequence[Entrant], stretch: float, options: argparse.Namespace
+) -> list[list[Row]]:
+    """These set-ups at the same time. On modelled engines they start out of step, to spread the bursts."""
     scenario, environment = load_scenario(file), prepare_environment()
     if options.whisper:
-        model, turn = whisper_model(options.whisper, environment, Tuning()), threading.Lock()
+        model = whisper_model(options.whisper, environment, Tuning(instances=1, threads=1))
     else:
-        model, turn = timed_model(scenario.engine, seed=seed, kappa=scenario.kappa), nullcontext()
+        model = timed_model(scenario.engine, seed=seed, kappa=scenario.kappa)
     all_up = threading.Barrier(len(field))
 
     def run(place: int, entrant: Entrant) -> list[Row]:
         path = options.rows / f"{scenario.engine_name}-{scenario.name}-{seed}-{entrant.name}.csv"
         try:
-            with started(entrant, model, environment, scenario.policy) as (host, flags):
+            with started(entrant, model, environment, stretched(scenario.policy, stretch)) as (host, flags):
                 all_up.wait()
                 time.sleep(0 if options.whisper else place * options.stagger)
-                with turn:
-                    return run_locust(host, file, path, seed=seed, audio=options.audio, **flags)
+                return run_locust(host, file, path, seed=seed, stretch=stretch, audio=options.audio, **flags)
         except threading.BrokenBarrierError:
             return []  # the one that broke it raises the cause
         except BaseException:
@@ -62,6 +66,39 @@ def race(file: str, seed: int, field: Sequence[Entrant], options: argparse.Names
 
     with ThreadPoolExecutor(len(field)) as pool:
         return list(pool.map(run, range(len(field)), field))
+
+
+def stretched(policy: Policy, factor: float) -> Policy:
+    objectives = tuple(each.model_copy(update={"within": factor * each.within}) for each in policy.objectives)
+    return policy.model_copy(update={"objectives": objectives, "max_wait": factor * policy.max_wait})
+
+
+def whisper_stretch(options: argparse.Namespace) -> float:
+    """How many times slower this machine's Whisper is than the engine that its scenarios were written for."""
+    file = scenario_file("burst", on_cpu=True)
+    pair = [Entrant("direct"), Entrant("priority", knobs=Knobs(1, (5,)))]
+    live_per_s = statistics.mean(
+        summarise_rows(rows, ()).throughput_per_s for rows in race(file, 0, pair, 1, options)
+    )
+    stretch = run_trial(load_scenario(file), DIRECT, 0).summary.throughput_per_s / live_per_s
+    print(
+        f"Each engine does {live_per_s:.2f} requests a second, so all times are stretched {stretch:.2f}-fold."
+    )
+    return stretch
+
+
+def compare(name: str, stretch: float, options: argparse.Namespace) -> dict[Entrant, float]:
+    """Real Whisper runs in pairs, a core each, so that a change in the machine's speed hits both alike."""
+    file = scenario_file(name, on_cpu=bool(options.whisper))
+    scenario, runs = load_scenario(file).stretched(stretch), defaultdict(list)
+    field = [each for each in entrants(scenario, options) if any(word in each.name for word in options.only)]
+    size = 2 if options.whisper else len(field)
+    for seed, first in itertools.product(options.seeds, range(0, len(field), size)):
+        heat = field[first : first + size]
+        for entrant, rows in zip(heat, race(file, seed, heat, stretch, options), strict=True):
+            runs[entrant].append(rows)
+    engine = options.whisper or f"{scenario.engine_name}, modelled"
+    return show(scenario, f"{name} on {engine}, seeds {list(options.seeds)}", runs)
 
 
 def show(scenario: Scenario, title: str, runs: dict[Entrant, list[list[Row]]]) -> dict[Entrant, float]:
@@ -80,6 +117,7 @@ def show(scenario: Scenario, title: str, runs: dict[Entrant, list[list[Row]]]) -
                 *(seconds(mean(field)) for field in ("p50_s", "p90_s", "p99_s", "max_s")),
                 seconds(percentile([row.latency_s for row in done if row.audio_s <= 30], 95)),
                 seconds(percentile([row.latency_s for row in done if row.audio_s > 30], 50)),
+                f"{mean('throughput_per_s'):.2f}",
                 f"{miss_rates[entrant]:.1%}",
                 " ".join(f"{summary.miss_rate:.1%}" for summary in summaries),
                 f"{len(rows) - len(done)} of {len(rows)}",
@@ -87,7 +125,7 @@ def show(scenario: Scenario, title: str, runs: dict[Entrant, list[list[Row]]]) -
             )
         )
     times = ("P50 s", "P90 s", "P99 s", "max s", "clips'\nP95 s", "files'\nP50 s")
-    print_table(title, ("", "", *times, "missed", "by seed", "unanswered", "P99\nlag ms"), lines)
+    print_table(title, ("", "", *times, "done/s", "missed", "by seed", "unanswered", "P99\nlag ms"), lines)
     return miss_rates
 
 
@@ -110,32 +148,24 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("scenarios", nargs="*", default=["paper", "drift", "files"])
-    add("--seeds", nargs="+", type=int, default=REPORTED_SEEDS[:2])
+    add("--seeds", nargs="+", type=int, default=REPORTED_SEEDS[:1])
     add("--whisper", metavar="MODEL", help="real Whisper, on the scenarios in benchmarks/cpu_scenarios")
     add("--audio", metavar="FOLDER", help="real speech")
     add("--limits", nargs="+", type=int, help="run HAProxy at each of these maxconn, not at the tuned one")
     add(
         "--only", nargs="+", default=[""], metavar="WORD", help="the set-ups with one of these in their names"
     )
-    add("--stagger", type=float, default=5.0, metavar="S", help="between set-ups that run side by side")
+    add("--stagger", type=float, default=12.0, metavar="S", help="between set-ups that run side by side")
     add("--rows", type=Path, metavar="FOLDER", help="keep Locust's rows here")
     options = parser.parse_args()
     verdicts = []
     with tempfile.TemporaryDirectory() as scratch:
         options.rows = options.rows or Path(scratch)
         options.rows.mkdir(parents=True, exist_ok=True)
+        stretch = whisper_stretch(options) if options.whisper else 1.0
         for name in options.scenarios:
-            file = scenario_file(name, on_cpu=bool(options.whisper))
-            scenario, runs = load_scenario(file), defaultdict(list)
-            field = [
-                each for each in entrants(scenario, options) if any(w in each.name for w in options.only)
-            ]
-            for seed in options.seeds:
-                for entrant, rows in zip(field, race(file, seed, field, options), strict=True):
-                    runs[entrant].append(rows)
-            engine = options.whisper or f"{scenario.engine_name}, modelled"
-            miss_rates = show(scenario, f"{name} on {engine}, seeds {list(options.seeds)}", runs)
-            verdicts += judge(miss_rates) if scenario.name == "drift" and not options.whisper else []
+            miss_rates = compare(name, stretch, options)
+            verdicts += judge(miss_rates) if name == "drift" and not options.whisper else []
     return report("Against HAProxy on drift", verdicts) if verdicts else 0
 
 
