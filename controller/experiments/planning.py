@@ -86,7 +86,7 @@ def make_plan(
     if given is None:
         progress("Fitting the engine")
         fitted = _fitted(path, traffic)
-        engine, source = fitted.model, f"fitted to the trace within {fitted.error:.0%}"
+        engine, source = fitted.model, f"fitted to the trace, {fitted.error:.0%} off"
         cautions += _doubts_about(fitted)
     else:
         engine, source = given, Path(engine_name or "").stem
@@ -171,7 +171,7 @@ def _doubts_about(fitted: TracedEngine) -> Iterator[str]:
     if fitted.error > _POOR_FIT:
         yield (
             f"The engine model is {fitted.error:.0%} off the recorded latencies, so the counts are rough. "
-            "Replicas that differ, or that serve other traffic too, do that."
+            "Replicas that differ or serve other traffic too, or a daemon short of CPU, do that."
         )
     if not fitted.filled:
         beyond = (
