@@ -18,10 +18,10 @@ from benchmarks.verdicts import at_most, report
 from controller.api.daemon import Daemon
 from controller.core.outcome import Outcome
 from controller.core.traits import Traits
-from controller.service.entry import Door, Entry
-from controller.service.ledger import REQUEST_LOGGER
-from controller.service.stages import Stage
-from controller.service.ticket import Ticket
+from controller.service.accounts.entry import Door, Entry
+from controller.service.accounts.ledger import REQUEST_LOGGER
+from controller.service.accounts.stages import Stage
+from controller.service.dispatch.ticket import Ticket
 from tests.support.fake_backend import FakeBackend
 from tests.support.served import TRANSCRIPTIONS
 from tests.support.sounds import tone, wav

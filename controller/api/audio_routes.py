@@ -17,8 +17,8 @@ from controller.api.upload import read_upload
 from controller.audio.recording import Recording
 from controller.core.traits import Task, Traits
 from controller.policy.api import ApiPolicy
-from controller.service.entry import Entry
-from controller.service.intake import Lease
+from controller.service.accounts.entry import Entry
+from controller.service.entrance.intake import Lease
 from controller.service.services import Services
 
 _MAX_SEGMENTS_ON_LOOP = 100  # a longer transcript is written out in a thread

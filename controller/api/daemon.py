@@ -17,13 +17,13 @@ from controller.api.secure import grpc_credentials, secure_http
 from controller.api.status import StatusRoutes
 from controller.backends.backend import Backend
 from controller.policy import Policy
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
+from controller.service.learning.memory import Memory
+from controller.service.learning.steering import Steering
 from controller.service.live_policy import LivePolicy
-from controller.service.memory import Memory
-from controller.service.recorder import Recorder
 from controller.service.services import Services
-from controller.service.shadow import Shadow
-from controller.service.steering import Steering
+from controller.service.traffic.recorder import Recorder
+from controller.service.traffic.shadow import Shadow
 from controller.tls import Tls
 
 _CONNECTION_BACKLOG = 4096  # a burst must reach the queue, not be refused by the kernel

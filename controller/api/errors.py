@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from controller.core.outcome import Outcome
-from controller.service.access import UnknownCallerError
+from controller.service.entrance.access import UnknownCallerError
+from controller.service.entrance.quotas import QUOTA_EXCEEDED
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
-from controller.service.quotas import QUOTA_EXCEEDED
 
 _STATUSES = {
     Outcome.INVALID: (400, "invalid_value"),

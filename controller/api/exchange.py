@@ -11,10 +11,10 @@ from aiohttp.typedefs import Handler
 from controller.api.errors import Problem, describe
 from controller.core.outcome import Outcome
 from controller.core.traits import Task, Traits
-from controller.service.entry import Door, Entry, request_id
-from controller.service.ledger import Ledger
+from controller.service.accounts.entry import Door, Entry, request_id
+from controller.service.accounts.ledger import Ledger
+from controller.service.accounts.stages import Stage
 from controller.service.services import Services
-from controller.service.stages import Stage
 
 log = logging.getLogger(__name__)
 

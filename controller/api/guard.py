@@ -5,8 +5,8 @@ from aiohttp.typedefs import Handler
 
 from controller.api.exchange import exchange_of
 from controller.policy.access import Right
-from controller.service.access import Caller
-from controller.service.entry import Door
+from controller.service.accounts.entry import Door
+from controller.service.entrance.access import Caller
 from controller.service.failure import RequestError
 from controller.service.services import Services
 

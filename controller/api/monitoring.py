@@ -4,8 +4,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from controller.api.metrics.collector import Metrics
+from controller.service.learning.steering import Steering
 from controller.service.services import Services
-from controller.service.steering import Steering
 
 
 class Monitoring:

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from aiohttp import StreamReader, web
 from aiohttp.typedefs import Handler
 
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 
 
 class Parting:

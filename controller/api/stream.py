@@ -16,7 +16,7 @@ from controller.api.exchange import exchange_of
 from controller.api.form import AudioForm
 from controller.api.formats import encode_json
 from controller.core.traits import Task
-from controller.service.stages import Stage
+from controller.service.accounts.stages import Stage
 from controller.service.transcription import Transcription
 
 _INPUT_TOKENS_A_SECOND = 100  # vLLM's way of counting audio

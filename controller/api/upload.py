@@ -12,8 +12,8 @@ from controller.audio.recording import IN_MEMORY_BYTES, Recording
 from controller.core.outcome import Outcome
 from controller.policy import Policy
 from controller.policy.notation import format_size
+from controller.service.entrance.intake import Lease
 from controller.service.failure import RequestError
-from controller.service.intake import Lease
 from controller.service.invalid import InvalidRequestError
 
 MAX_FIELDS = 256

@@ -21,8 +21,8 @@ from controller.cli.addresses import AddressError
 from controller.cli.startup import ServeOptions, Startup, StartupError, prepare
 from controller.folders import state_folder
 from controller.policy import PolicyError
-from controller.service.discovery import Discovery
-from controller.service.ledger import REQUEST_LOGGER
+from controller.service.accounts.ledger import REQUEST_LOGGER
+from controller.service.dispatch.discovery import Discovery
 from controller.service.reload import watch_certificates, watch_policy
 from controller.tls import TlsError
 

@@ -10,10 +10,10 @@ from controller.audio.samples import RATE_HZ, to_samples, to_seconds
 from controller.audio.windows import MAX_WINDOW, Window
 from controller.backends.backend import Capabilities, Finish, WindowQuery, WindowReply
 from controller.core.outcome import Outcome
+from controller.service.dispatch.ticket import Ticket
 from controller.service.failure import RequestError
 from controller.service.omissions import find_omission, looks_sparse
 from controller.service.options import Options
-from controller.service.ticket import Ticket
 
 # From Whisper's reference implementation (openai/whisper, transcribe.py).
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)

@@ -1,10 +1,10 @@
 """What every door shares."""
 
 from controller.audio.reader import DecodePools
-from controller.service.access import Gatekeeper
-from controller.service.dispatcher import Dispatcher
-from controller.service.intake import Intake
-from controller.service.ledger import Ledger
+from controller.service.accounts.ledger import Ledger
+from controller.service.dispatch.dispatcher import Dispatcher
+from controller.service.entrance.access import Gatekeeper
+from controller.service.entrance.intake import Intake
 from controller.service.live_policy import LivePolicy
 from controller.service.transcription import Transcriber
 

@@ -14,15 +14,15 @@ from controller.audio.windows import CutRules, Skip, Window
 from controller.backends.backend import WindowReply
 from controller.core.traits import Task, Traits
 from controller.policy.audio import AudioPolicy
+from controller.service.accounts.entry import Door, Entry
+from controller.service.accounts.stages import Stage, StageClock
 from controller.service.checker import WindowChecker, window_samples
-from controller.service.dispatcher import Dispatcher
-from controller.service.entry import Door, Entry
+from controller.service.dispatch.dispatcher import Dispatcher
+from controller.service.dispatch.ticket import Ticket
 from controller.service.invalid import InvalidRequestError
 from controller.service.live_policy import LivePolicy
 from controller.service.options import Options, fit
 from controller.service.segments import TimedSegment, separator_for, to_segments
-from controller.service.stages import Stage, StageClock
-from controller.service.ticket import Ticket
 
 # Windows sent and not yet handed on. This bounds a request's memory, however slowly its client reads.
 _MAX_OPEN_WINDOWS = 32

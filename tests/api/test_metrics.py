@@ -14,8 +14,8 @@ from controller.control.cause import Cause
 from controller.core.breaker import Fault
 from controller.core.outcome import Outcome
 from controller.core.traits import Task, Traits
-from controller.service.entry import Door, Entry
-from controller.service.stages import Stage, StageClock
+from controller.service.accounts.entry import Door, Entry
+from controller.service.accounts.stages import Stage, StageClock
 from tests.support.fake_backend import FakeBackend, until
 from tests.support.prometheus import samples
 from tests.support.whole_daemon import policy_of, upload, whole_daemon

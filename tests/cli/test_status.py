@@ -6,7 +6,7 @@ import sys
 from typer.testing import CliRunner
 
 from controller.cli import app
-from controller.service.shadow import Shadow
+from controller.service.traffic.shadow import Shadow
 from tests.support.observed import KEY, observed, shadow_report
 
 NAME = "[red]a[/b] :smile:"

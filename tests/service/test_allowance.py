@@ -1,6 +1,6 @@
 import asyncio
 
-from controller.service.allowance import Allowance, Claim
+from controller.service.entrance.allowance import Allowance, Claim
 
 
 def allowance(total, **weights):

@@ -8,8 +8,8 @@ from controller.backends.backend import BackendError, BackendUnavailableError, W
 from controller.core.outcome import Outcome
 from controller.core.settings import OrderName, Settings, WhenFull
 from controller.core.traits import Traits
-from controller.service import lobby
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch import lobby
+from controller.service.dispatch.dispatcher import Dispatcher
 from controller.service.failure import RequestError
 from tests.support.fake_backend import FULL, STOCK, FakeBackend, until
 

@@ -9,7 +9,7 @@ from controller.core.replica import ReplicaProfile
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.core.traits import Task
-from controller.service.memory import Memory
+from controller.service.learning.memory import Memory
 from tests.support.fake_backend import FULL, FakeBackend
 
 LEARNED = ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.03, math.inf), 17.5, 2.4, 22.0)

@@ -4,8 +4,8 @@ from controller.core.jobs import Request
 from controller.core.outcome import Outcome
 from controller.core.traits import Traits
 from controller.policy.access import AccessPolicy
+from controller.service.entrance.quotas import Quotas
 from controller.service.failure import RequestError
-from controller.service.quotas import Quotas
 
 
 class Metered:

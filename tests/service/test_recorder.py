@@ -12,9 +12,9 @@ import pytest
 from controller.core.outcome import Outcome
 from controller.experiments.traces import read_durations, read_traffic
 from controller.policy import Policy
-from controller.service import recorder
-from controller.service.recorder import Recorder
-from controller.service.trace_files import TraceFiles
+from controller.service.traffic import recorder
+from controller.service.traffic.recorder import Recorder
+from controller.service.traffic.trace_files import TraceFiles
 from controller.simulation.trace_format import HEADER
 from tests.support.fake_backend import FakeBackend, until
 from tests.support.served import served

@@ -9,9 +9,9 @@ from controller.backends.backend import WindowQuery
 from controller.core.settings import OrderName, Settings
 from controller.core.traits import Traits
 from controller.policy import Policy
-from controller.service import shadow
-from controller.service.shadow import LEAST_WINDOWS, Shadow
-from controller.service.shadow_process import Question, report
+from controller.service.traffic import shadow
+from controller.service.traffic.shadow import LEAST_WINDOWS, Shadow
+from controller.service.traffic.shadow_process import Question, report
 from controller.simulation.engines import SlotsModel
 from tests.support.fake_backend import FakeBackend
 from tests.support.served import served

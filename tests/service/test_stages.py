@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from controller.service.stages import Stage, StageClock
+from controller.service.accounts.stages import Stage, StageClock
 
 
 class World:

@@ -13,7 +13,7 @@ from controller.core.objectives import Objective
 from controller.core.outcome import Outcome
 from controller.core.settings import OrderName, Settings, WhenFull
 from controller.core.traits import Traits
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 from controller.service.failure import RequestError
 from controller.simulation.engines import BatchingModel, SlotsModel
 from tests.support.virtual import Clip, Connection, Server, now, run_virtually, transcribe

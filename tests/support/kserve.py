@@ -15,7 +15,7 @@ from controller.backends.triton import TritonBackend
 from controller.backends.triton_tensors import pack
 from controller.core.settings import OrderName, Settings
 from controller.policy import Policy
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 from controller.service.live_policy import LivePolicy
 from controller.service.services import Services
 from tests.support.triton import ENGLISH_PREFIX

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from controller.core.settings import OrderName, Settings
 from controller.experiments.librispeech import DURATIONS_S
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 from tests.support.virtual import Clip, Connection, Server, transcribe
 
 

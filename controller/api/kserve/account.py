@@ -8,7 +8,7 @@ import grpc
 from controller.api.errors import describe
 from controller.api.kserve.status import CallError, ended_by
 from controller.core.outcome import Outcome
-from controller.service.entry import Door, Entry, request_id
+from controller.service.accounts.entry import Door, Entry, request_id
 from controller.service.failure import RequestError
 
 

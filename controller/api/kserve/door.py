@@ -19,7 +19,7 @@ from controller.api.kserve.stream import Stream
 from controller.api.kserve.tensors import parse_request
 from controller.api.kserve.whisper import WhisperCall
 from controller.backends.triton_channel import IS_FINAL
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
 from controller.service.services import Services

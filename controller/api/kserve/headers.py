@@ -3,7 +3,7 @@
 from typing import Any
 
 from controller.backends.triton_relay import Headers
-from controller.service.access import KEY_HEADERS
+from controller.service.entrance.access import KEY_HEADERS
 
 ERRORS_AS_STATUS = "triton_grpc_error"
 _KEPT_BACK = frozenset({"user-agent", *KEY_HEADERS})

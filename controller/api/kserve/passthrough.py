@@ -13,7 +13,7 @@ from controller.api.kserve.tensors import parse_request
 from controller.backends.triton import TritonBackend
 from controller.backends.triton_channel import status_of
 from controller.policy.access import Right
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 from controller.service.live_policy import LivePolicy
 
 INFERENCE = "/inference.GRPCInferenceService/"

@@ -8,7 +8,7 @@ from controller.api.kserve.headers import ERRORS_AS_STATUS, headers_for_triton
 from controller.api.kserve.passthrough import Passthrough
 from controller.api.kserve.status import not_allowed
 from controller.api.kserve.whisper import WhisperCall
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
 from controller.service.services import Services
 
 

@@ -8,8 +8,8 @@ import grpc
 from controller.backends.redaction import without_paths
 from controller.backends.triton_relay import Status
 from controller.core.outcome import Outcome
+from controller.service.entrance.quotas import QUOTA_EXCEEDED
 from controller.service.failure import RequestError
-from controller.service.quotas import QUOTA_EXCEEDED
 
 # Triton gives UNAVAILABLE for a full queue and for a wait that expired, so clients go by its words.
 _STATUSES = {

@@ -15,7 +15,7 @@ from controller.api.kserve.status import CallError, fit_to_show, from_triton
 from controller.api.kserve.tensors import parse_request
 from controller.api.kserve.whisper import WhisperCall
 from controller.backends.triton_channel import IS_FINAL, WANTS_FINAL_MARKER, status_of
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
 from controller.service.failure import RequestError
 
 # Past this many requests unanswered, or replies unread, the stream is not read until there are fewer.

@@ -16,11 +16,11 @@ from controller.audio.windows import MAX_WINDOW, Window
 from controller.backends.spacing import is_unspaced
 from controller.backends.triton_relay import Headers, Relay, RelayedQuery
 from controller.backends.triton_tensors import Layout, read_texts
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
+from controller.service.accounts.stages import Stage
+from controller.service.dispatch.ticket import Ticket
 from controller.service.failure import RequestError
 from controller.service.services import Services
-from controller.service.stages import Stage
-from controller.service.ticket import Ticket
 
 _NO_SAMPLES = np.zeros(0, np.float32)
 _LEAST_SPLIT_SAMPLES = 2 * RATE_HZ  # no speech this short fills a cap: the model is looping

@@ -11,8 +11,8 @@ from controller.api.metrics.catalog import families
 from controller.api.metrics.histogram import Histogram
 from controller.api.metrics.requests import RequestMetrics
 from controller.api.metrics.state import read_state
+from controller.service.learning.steering import Steering
 from controller.service.services import Services
-from controller.service.steering import Steering
 
 _WINDOW_EDGES_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 120)
 

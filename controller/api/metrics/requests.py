@@ -15,8 +15,8 @@ from controller.core.objectives import Objective
 from controller.core.outcome import Outcome
 from controller.core.traits import Traits
 from controller.policy import Policy
-from controller.service.entry import Door, Entry
-from controller.service.stages import Stage
+from controller.service.accounts.entry import Door, Entry
+from controller.service.accounts.stages import Stage
 
 _LATENCY_EDGES_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
 _STAGE_EDGES_S = (0.001, 0.005, 0.02, *_LATENCY_EDGES_S)

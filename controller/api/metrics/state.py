@@ -9,9 +9,9 @@ from controller.control.cause import Cause
 from controller.core.breaker import Fault
 from controller.core.settings import OrderName
 from controller.languages import LANGUAGES
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
+from controller.service.learning.steering import Steering
 from controller.service.services import Services
-from controller.service.steering import Steering
 
 Readings = Iterator[tuple[str, Reading]]
 

@@ -33,8 +33,8 @@ from controller.core.outcome import Outcome
 from controller.core.traits import Traits
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
-from controller.service.live_notes import Failed, Note
-from controller.service.live_session import LiveSession
+from controller.service.live.notes import Failed, Note
+from controller.service.live.session import LiveSession
 from controller.service.options import fit
 from controller.service.services import Services
 

@@ -5,7 +5,7 @@ from aiohttp import hdrs, web
 from controller.api.guard import admitted_caller
 from controller.api.realtime.connection import Connection
 from controller.core.outcome import Outcome
-from controller.service.allowance import Claim
+from controller.service.entrance.allowance import Claim
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
 from controller.service.services import Services

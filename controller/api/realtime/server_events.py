@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from controller.api.errors import Problem
-from controller.service.live_notes import (
+from controller.service.live.notes import (
     Committed,
     Completed,
     Failed,

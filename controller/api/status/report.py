@@ -13,10 +13,10 @@ from controller.core.outcome import Outcome
 from controller.core.replica import Replica
 from controller.core.traits import Task
 from controller.policy.summary import describe_objective
-from controller.service.health import Health
+from controller.service.dispatch.health import Health
+from controller.service.learning.steering import Steering
 from controller.service.services import Services
-from controller.service.shadow import Shadow
-from controller.service.steering import Steering
+from controller.service.traffic.shadow import Shadow
 
 _DECISIONS_SHOWN = 20
 _TENANTS_SHOWN = 50

@@ -11,11 +11,11 @@ from controller.api.status.report import Reporter
 from controller.api.status.timeline import Timeline
 from controller.api.status.traffic import Traffic
 from controller.core.jobs import Request
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
 from controller.service.invalid import InvalidRequestError
+from controller.service.learning.steering import Steering
 from controller.service.services import Services
-from controller.service.shadow import Shadow
-from controller.service.steering import Steering
+from controller.service.traffic.shadow import Shadow
 
 _PAST_THE_SECOND_S = 0.005  # uvloop's timers are in milliseconds, and can fire early
 

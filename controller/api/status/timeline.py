@@ -10,7 +10,7 @@ from controller.control.loop import Decision
 from controller.control.regimes import Regime
 from controller.core.outcome import Outcome
 from controller.core.scheduler import Scheduler
-from controller.service.steering import Steering
+from controller.service.learning.steering import Steering
 
 Json = dict[str, object]
 

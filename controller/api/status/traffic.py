@@ -10,7 +10,7 @@ from controller.core.jobs import Request
 from controller.core.objectives import Objective
 from controller.core.outcome import Outcome
 from controller.core.scheduler import Scheduler
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
 
 KEPT_S = 600
 MOST_SCANNED = 1000  # open requests, so that a look at a full queue does not hold up the event loop

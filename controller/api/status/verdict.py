@@ -8,7 +8,7 @@ from typing import NamedTuple
 from controller.api.status.traffic import Attainment
 from controller.control.loop import Decision
 from controller.core.scheduler import Scheduler
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 from controller.service.live_policy import LivePolicy
 
 RECENT_S = 60.0  # the sentences here call it "the last minute"

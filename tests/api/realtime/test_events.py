@@ -11,7 +11,7 @@ import soundfile
 
 from controller.audio.voice import VoiceDetector
 from controller.backends.backend import InvalidWindowError, WindowReply
-from controller.service.stages import Stage
+from controller.service.accounts.stages import Stage
 from tests.support import sounds
 from tests.support.fake_backend import FULL, STOCK, FakeBackend, until
 from tests.support.realtime import RATE_HZ, calling, kind, pause, pcm, phrases, words

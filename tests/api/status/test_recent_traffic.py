@@ -12,7 +12,7 @@ from controller.core.jobs import Request
 from controller.core.objectives import Match, Objective
 from controller.core.outcome import Outcome
 from controller.core.settings import OrderName
-from controller.service.entry import Door, Entry
+from controller.service.accounts.entry import Door, Entry
 from tests.support.queued import scheduler_with
 
 SHORT = Objective("short", percentile=90, within_s=2, match=Match(max_audio_s=5))

@@ -17,8 +17,8 @@ from controller.control.rehearsal import Result
 from controller.core.outcome import Outcome
 from controller.policy import Policy
 from controller.service.services import Services
-from controller.service.shadow_process import Question, Report
-from controller.service.tap import Record, Tap
+from controller.service.traffic.shadow_process import Question, Report
+from controller.service.traffic.tap import Record, Tap
 from controller.simulation.traffic import RequestRecord, WindowRecord
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _REST_PER_WORK = 9  # so that reports take at most a tenth of a core
 _TIMEOUT_S = 300.0
 _LOG_EVERY_S = 300.0
 _SETTLING_S = 30.0
-_PROGRAM = "from controller.service.shadow_process import main; main()"
+_PROGRAM = "from controller.service.traffic.shadow_process import main; main()"
 
 
 class Shadow:

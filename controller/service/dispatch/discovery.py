@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from controller.backends.backend import Backend
 from controller.backends.server import Server
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 
 log = logging.getLogger(__name__)
 

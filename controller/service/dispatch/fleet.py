@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from controller.backends.backend import Backend, UnsuitableModelError
 from controller.core.scheduler import Scheduler
-from controller.service.health import Health
+from controller.service.dispatch.health import Health
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from controller.audio.pcm import for_whisper
 from controller.audio.samples import to_samples, to_seconds
 from controller.audio.windows import CutRules, Window, WindowCutter
 from controller.backends.backend import WindowReply
+from controller.service.accounts.entry import Entry
+from controller.service.accounts.stages import Stage
 from controller.service.checker import Checked, WindowChecker, window_samples
-from controller.service.entry import Entry
+from controller.service.dispatch.ticket import Ticket
 from controller.service.options import Options, fit
 from controller.service.segments import separator_for, to_segments
-from controller.service.stages import Stage
-from controller.service.ticket import Ticket
 from controller.service.transcription import Transcriber
 
 _MAX_AUDIO_ON_LOOP_S = 30.0  # a longer one is resampled and cut in a thread

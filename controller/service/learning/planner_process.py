@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from controller.control.plan import plan
-from controller.service.planner import LENGTH
+from controller.service.learning.planner import LENGTH
 
 _NICENESS = 5  # requests come first, but a plan must still get its turn on a busy machine
 

@@ -19,11 +19,11 @@ from controller.core.breaker import Fault
 from controller.core.jobs import Request, Window
 from controller.core.outcome import Outcome
 from controller.core.scheduler import Scheduler
+from controller.service.dispatch.fleet import Fleet
+from controller.service.dispatch.health import Health
+from controller.service.dispatch.refusals import Refusals
+from controller.service.dispatch.ticket import Ticket
 from controller.service.failure import RequestError
-from controller.service.fleet import Fleet
-from controller.service.health import Health
-from controller.service.refusals import Refusals
-from controller.service.ticket import Ticket
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from controller.control.loop import POLL_S, ControlLoop, Decision
 from controller.core.jobs import Request
 from controller.core.scheduler import Scheduler
-from controller.service.planner import Planner
+from controller.service.learning.planner import Planner
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from controller.core.jobs import Request, Window
 from controller.service.failure import RequestError
 
 if TYPE_CHECKING:
-    from controller.service.dispatcher import Dispatcher
+    from controller.service.dispatch.dispatcher import Dispatcher
 
 # One for the next free slot, and one more to cover the time that preparing another takes.
 _WINDOWS_AHEAD = 2

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from controller.audio.listener import Listener, Onset, TurnRules, Utterance
 from controller.audio.pcm import Encoding, Pcm, PcmDecoder
 from controller.core.outcome import Outcome
-from controller.service.entry import Door, Entry
+from controller.service.accounts.entry import Door, Entry
+from controller.service.accounts.stages import Stage, StageClock
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
-from controller.service.live_items import LiveItems
-from controller.service.live_notes import Committed, Note, SpeechStarted, SpeechStopped
+from controller.service.live.items import LiveItems
+from controller.service.live.notes import Committed, Note, SpeechStarted, SpeechStopped
 from controller.service.options import Options
 from controller.service.services import Services
-from controller.service.stages import Stage, StageClock
 
 ROUTE = "GET /v1/realtime"
 _LEAST_COMMIT_MS = 100  # as at OpenAI

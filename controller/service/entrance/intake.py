@@ -9,12 +9,12 @@ from controller.core.outcome import Outcome
 from controller.core.traits import Traits
 from controller.policy import Policy
 from controller.policy.notation import format_duration, format_size
-from controller.service.allowance import Allowance, Claim
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
+from controller.service.entrance.allowance import Allowance, Claim
+from controller.service.entrance.quotas import Quotas
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
 from controller.service.live_policy import LivePolicy
-from controller.service.quotas import Quotas
 
 _RETRY_AFTER_S = (1.0, 60.0)  # the least and the most that is advised
 

@@ -9,9 +9,9 @@ from controller.core.jobs import Request
 from controller.core.objectives import Objective
 from controller.core.outcome import Outcome
 from controller.core.traits import Traits
-from controller.service.quotas import QUOTA_EXCEEDED
-from controller.service.stages import Stage, StageClock
-from controller.service.ticket import Ticket
+from controller.service.accounts.stages import Stage, StageClock
+from controller.service.dispatch.ticket import Ticket
+from controller.service.entrance.quotas import QUOTA_EXCEEDED
 
 _SANE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from controller.service.entry import Entry
+from controller.service.accounts.entry import Entry
 
 # Each of this logger's messages is one whole JSON object, to be written with nothing around it.
 REQUEST_LOGGER = "controller.requests"

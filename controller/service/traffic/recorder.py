@@ -10,11 +10,11 @@ from pathlib import Path
 
 from controller.core.outcome import Outcome
 from controller.policy.trace import TracePolicy
-from controller.service.entry import Door, Entry
-from controller.service.quotas import QUOTA_EXCEEDED
+from controller.service.accounts.entry import Door, Entry
+from controller.service.entrance.quotas import QUOTA_EXCEEDED
 from controller.service.services import Services
-from controller.service.tap import Record, Tap
-from controller.service.trace_files import TraceFiles
+from controller.service.traffic.tap import Record, Tap
+from controller.service.traffic.trace_files import TraceFiles
 from controller.simulation import trace_format
 from controller.simulation.traffic import RequestRecord
 

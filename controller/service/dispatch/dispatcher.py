@@ -14,12 +14,12 @@ from controller.core.replica import ReplicaProfile
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings, WhenFull
 from controller.core.traits import Traits
-from controller.service.calls import Calls
+from controller.service.dispatch.calls import Calls
+from controller.service.dispatch.fleet import Fleet
+from controller.service.dispatch.lobby import Lobby
+from controller.service.dispatch.refusals import Refusals
+from controller.service.dispatch.ticket import Ticket
 from controller.service.failure import RequestError
-from controller.service.fleet import Fleet
-from controller.service.lobby import Lobby
-from controller.service.refusals import Refusals
-from controller.service.ticket import Ticket
 
 _PATROL_S = 0.05  # how late a timeout can be
 _MOST_EXPIRED_AT_ONCE = 100  # each wakes a task that writes a reply, and thousands would hold up the loop

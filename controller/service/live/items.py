@@ -13,14 +13,14 @@ from dataclasses import dataclass, field, replace
 
 from controller.audio.listener import Utterance
 from controller.core.outcome import Outcome
+from controller.service.accounts.entry import Entry
+from controller.service.accounts.stages import Stage
 from controller.service.checker import loops
-from controller.service.entry import Entry
-from controller.service.live_notes import Completed, Failed, Note, Text
+from controller.service.live.notes import Completed, Failed, Note, Text
+from controller.service.live.utterance import transcribe_utterance
 from controller.service.options import Options
 from controller.service.segments import separator_for
 from controller.service.services import Services
-from controller.service.stages import Stage
-from controller.service.utterance import transcribe_utterance
 
 # Whisper often mistakes the language of a few words, so less than this takes that of the speech before it.
 _LEAST_DETECTED_AUDIO_S = 4.0

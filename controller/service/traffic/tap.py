@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from controller.backends.backend import WindowReply
 from controller.core.jobs import Request, Window
-from controller.service.dispatcher import Dispatcher
+from controller.service.dispatch.dispatcher import Dispatcher
 from controller.simulation.traffic import RequestRecord, WindowRecord
 
 Record = RequestRecord | WindowRecord

@@ -1,0 +1,1 @@
+"""The account of each request: its stages, its log line and its metrics."""

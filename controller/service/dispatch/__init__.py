@@ -1,0 +1,1 @@
+"""From the queue to the backends and back. Start at `dispatcher.py`."""

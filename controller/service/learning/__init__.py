@@ -1,0 +1,1 @@
+"""Runs the control loop and its planner, and keeps what was learned."""

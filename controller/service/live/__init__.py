@@ -1,0 +1,1 @@
+"""Live streams, in no protocol's words. Start at `session.py`."""

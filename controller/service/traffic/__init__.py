@@ -1,0 +1,1 @@
+"""Records the traffic, as a trace and for the report of `mode: observe`."""
