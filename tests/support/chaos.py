@@ -55,7 +55,8 @@ class _Episode:
 
     def arrived(self, request, at_s):
         scheduler = self.dispatcher.scheduler
-        assert scheduler.open_requests <= MOST_REQUESTS
+        if request.outcome is None and not scheduler.settings.observing:  # which lifts the bound
+            assert scheduler.open_requests <= MOST_REQUESTS
         oldest_s = next(iter(scheduler.queue.waiting_since_s.values()), at_s)
         assert at_s <= max(oldest_s + scheduler.settings.max_wait_s, self.reloaded_s) + _EXPIRY_LAG_S
         assert all(window.request.outcome is None for window in scheduler.pool.waiting)
