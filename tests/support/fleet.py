@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import aiohttp
 import openai
@@ -119,6 +120,24 @@ async def load_through(daemon, clients):
     async with (
         openai.AsyncOpenAI(base_url=f"{daemon.url}/v1", api_key="unused", max_retries=0, timeout=100) as sdk,
         _calling(lambda: sdk.audio.transcriptions.create(model="whisper-1", file=file), clients) as tally,
+    ):
+        yield tally
+
+
+@asynccontextmanager
+async def light_load_through(daemon, clients):
+    """For many clients at once, where the SDK's connection pool would be what is measured."""
+    audio, url = SAMPLE.read_bytes(), f"{daemon.url}/v1/audio/transcriptions"
+
+    async def send():
+        form = aiohttp.FormData()
+        form.add_field("file", audio, filename=SAMPLE.name)
+        async with http.post(url, data=form, raise_for_status=True) as response:
+            return SimpleNamespace(**await response.json())
+
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
+        _calling(send, clients) as tally,
     ):
         yield tally
 
