@@ -1,6 +1,12 @@
 """Real Triton servers, each started once for the whole test session."""
 
+import signal
+
 import pytest
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
