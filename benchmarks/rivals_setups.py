@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,6 +19,7 @@ from controller.policy import Policy
 
 _FORM_BYTES = 400  # what an upload holds besides its samples, rounded up
 _START_TIMEOUT_S = 30.0
+_GATE = "gate"
 _NO_LIMIT = 10_000
 
 
@@ -41,10 +41,11 @@ def started(
     """Yield Locust's host and flags."""
     kind, codecs, knobs = entrant
     with ExitStack() as stack:
-        model = with_priority_levels(model, knobs) if kind == "priority" else model
-        triton = stack.enter_context(run_triton(environment, [model]))
+        models = [priority_gate(model, knobs), model] if kind == "priority" else [model]
+        triton = stack.enter_context(run_triton(environment, models))
         if codecs is None:
-            yield f"grpc://{triton.address}", {"priorities": knobs and ",".join(map(str, knobs.bounds_s))}
+            priorities = knobs and ",".join(map(str, knobs.bounds_s))
+            yield f"grpc://{triton.address}", {"model": triton.model, "priorities": priorities}
             return
         if kind == "haproxy":
             policy = policy.model_copy(update={"order": OrderName.FCFS, "in_flight": _NO_LIMIT})
@@ -52,15 +53,13 @@ def started(
         yield stack.enter_context(haproxy(url, knobs)) if kind == "haproxy" else url, {"codecs": codecs}
 
 
-def with_priority_levels(model: HostedModel, knobs: Knobs) -> HostedModel:
+def priority_gate(model: HostedModel, knobs: Knobs) -> HostedModel:
     levels = len(knobs.bounds_s) + 1
-    # Batches of one, or the batcher would hand over a file's equal windows together.
+    # Batches of one, or the batcher would hand one instance a file's equal windows together.
     config = model.config.replace("max_batch_size: 64", "max_batch_size: 1")
+    config = config.replace("count: 1,", f"count: {knobs.limit},")
     config += f"dynamic_batching {{ priority_levels: {levels} default_priority_level: 1 }}\n"
-    parameters = {**model.parameters, "model": model.name, "slots": knobs.limit}
-    return replace(
-        model, entry_point=Path(__file__).with_name("rivals_gate.py"), config=config, parameters=parameters
-    )
+    return HostedModel(_GATE, Path(__file__).with_name("rivals_gate.py"), config, {"model": model.name})
 
 
 def haproxy_config(port: int, daemon: str, knobs: Knobs) -> str:
