@@ -1,10 +1,11 @@
 """Real Triton servers, each started once for the whole test session."""
 
+import logging
 import signal
 
 import pytest
 
-# A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -13,6 +14,17 @@ def pytest_addoption(parser):
     group = parser.getgroup("tests/contract")
     group.addoption("--triton", metavar="HOST:PORT", help="test the model on this server's gRPC address")
     group.addoption("--model", metavar="NAME", help="which of its models (default: its only Whisper)")
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    """A command that is run in this process sets up logging, toward a stream that ends with its test."""
+    yield
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if name.startswith("controller") and isinstance(logger, logging.Logger):
+            logger.setLevel(logging.NOTSET)
+            logger.handlers.clear()
+            logger.propagate = True
 
 
 @pytest.fixture(scope="session")

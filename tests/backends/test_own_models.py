@@ -52,7 +52,6 @@ async def test_inputs_may_differ_in_rank_and_a_stream_may_be_empty_or_end_empty(
 
 
 async def test_the_operator_is_told_once_of_text_that_is_not_cumulative(server, caplog):
-    caplog.set_level("WARNING", "controller.backends.triton")
     async with connected(server.address, "streaming") as backend:
         for _ in range(2):
             await backend.transcribe(query(3))

@@ -74,6 +74,6 @@ async def test_a_renamed_copy_is_recognised_and_padded_as_its_weights_need(
 
 @pytest.mark.parametrize(("stated", "warnings"), [(None, 1), (24, 0)])
 async def test_the_operator_is_told_when_the_cap_is_not_known(server, caplog, stated, warnings):
-    with caplog.at_level(logging.WARNING, "controller.backends.triton"):
+    with caplog.at_level(logging.WARNING):
         async with connected(server.address, "real", max_tokens=stated):
             assert caplog.text.count("set backend.max_tokens") == warnings
