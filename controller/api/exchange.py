@@ -14,6 +14,7 @@ from controller.core.traits import Task, Traits
 from controller.service.accounts.entry import Door, Entry, request_id
 from controller.service.accounts.ledger import Ledger
 from controller.service.accounts.stages import Stage
+from controller.service.live.session import ROUTE as LIVE_ROUTE
 from controller.service.services import Services
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,6 @@ _AUDIO_ROUTES = {
     "POST /v1/audio/transcriptions": Traits(Task.TRANSCRIBE),
     "POST /v1/audio/translations": Traits(Task.TRANSLATE),
 }
-_LIVE_ROUTE = "GET /v1/realtime"
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ def exchange_of(request: web.Request) -> Exchange:
     if exchange is None:
         route = f"{request.method} {request.path[:200]}"  # without the query, which may hold a key
         entry = Entry(
-            Door.WEBSOCKET if route == _LIVE_ROUTE else Door.HTTP,
+            Door.WEBSOCKET if route == LIVE_ROUTE else Door.HTTP,
             route,
             request_id(request.headers.get("x-request-id", "")),
             traits=_AUDIO_ROUTES.get(route) or Traits(),

@@ -10,7 +10,7 @@ from controller.service.entrance.access import Caller
 from controller.service.failure import RequestError
 from controller.service.services import Services
 
-_PROBES = ("/healthz", "/readyz")
+PROBES = ("/healthz", "/readyz")  # a kubelet has no key or certificate to show
 _CALLER = web.RequestKey("caller", Caller)
 
 
@@ -29,7 +29,7 @@ def install(app: web.Application, services: Services) -> None:
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in _PROBES:
+        if request.path not in PROBES:
             caller = request[_CALLER] = gatekeeper.identify(request.headers, _right_for(request))
             entry = exchange_of(request).entry
             entry.traits = caller.traits(entry.traits, live=entry.door is Door.WEBSOCKET)

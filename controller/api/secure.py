@@ -7,10 +7,9 @@ import grpc
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from controller.api.guard import PROBES
 from controller.service.invalid import InvalidRequestError
 from controller.tls import Pem, Tls
-
-_PROBES = ("/healthz", "/readyz")  # a kubelet has no certificate to show
 
 
 def secure_http(app: web.Application, tls: Tls) -> ssl.SSLContext:
@@ -47,7 +46,7 @@ def _configuration(pem: Pem) -> Any:
 @web.middleware
 async def _require_certificate(request: web.Request, handler: Handler) -> web.StreamResponse:
     """A certificate that the authority did not sign has already failed the handshake."""
-    if request.path not in _PROBES and not request.get_extra_info("peercert"):
+    if request.path not in PROBES and not request.get_extra_info("peercert"):
         raise InvalidRequestError(
             "This server needs a TLS client certificate.", code="certificate_required", status=403
         )

@@ -104,7 +104,7 @@ def bench(
     from controller.cli import benching
     from controller.experiments.bench.loads import Load
 
-    tuning = benching.checked_tuning(device, instances, threads, batch, compute_type)
+    tuning = tuning_options.checked_tuning(device, instances, threads, batch, compute_type)
     benching.run(
         benching.EngineOptions(engine, model, triton, triton_metrics, tuning, sweep or []),
         Load(scenario or "", seed, policy, rate, durations, arrivals, audio),

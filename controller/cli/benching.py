@@ -46,19 +46,6 @@ class EngineOptions:
     sweep: list[str]
 
 
-def checked_tuning(
-    device: str | None,
-    instances: int | None,
-    threads: int | None,
-    batch: int | None,
-    compute_type: str | None,
-) -> Tuning:
-    try:
-        return Tuning(device, instances, threads, batch, compute_type)
-    except EmbeddedTritonError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
 def run(
     engine: EngineOptions, load: Load, *, setups: Sequence[str], search_step_s: float | None, out: Path | None
 ) -> None:

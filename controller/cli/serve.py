@@ -62,15 +62,11 @@ def serve(
     compute_type: tuning_options.ComputeType = None,
 ) -> None:
     """Serve the OpenAI Audio API, in front of Triton or vLLM, or with a Triton embedded."""
-    from controller.backends.embedded import EmbeddedTritonError, Tuning
     from controller.cli.serving import run
     from controller.cli.startup import ServeOptions
     from controller.tls import TlsFiles
 
-    try:
-        tuning = Tuning(device, instances, threads, batch, compute_type)
-    except EmbeddedTritonError as error:
-        raise typer.BadParameter(str(error)) from None
+    tuning = tuning_options.checked_tuning(device, instances, threads, batch, compute_type)
     run(
         ServeOptions(
             policy=policy,

@@ -65,8 +65,7 @@ class ControlLoop:
         settings = scheduler.settings
         self.observer = Observer(scheduler, now)
         self.decisions: deque[Decision] = deque(maxlen=_DECISIONS_KEPT)
-        self.switches: Counter[OrderName] = Counter()  # by the order switched to
-        self.switches_by_cause: Counter[tuple[OrderName, Cause]] = Counter()
+        self.switches: Counter[tuple[OrderName, Cause]] = Counter()  # by the order switched to, and why
         self._scheduler = scheduler
         self._gate = Gate(settings)
         self._order = scheduler.order
@@ -141,8 +140,7 @@ class ControlLoop:
 
     def _note(self, decision: Decision) -> Decision:
         if decision.after is not decision.before:
-            self.switches[decision.after] += 1
-            self.switches_by_cause[decision.after, decision.cause] += 1
+            self.switches[decision.after, decision.cause] += 1
         self.decisions.append(decision)
         self._order = decision.after
         return decision

@@ -14,3 +14,6 @@ class Outcome(StrEnum):
     EXPIRED = "expired"  # its next window waited `max_wait`
     UNAVAILABLE = "unavailable"  # no backend is up, or the daemon is stopping
     FAILED = "failed"  # the backend or the daemon went wrong
+
+
+REFUSALS = (Outcome.REJECTED, Outcome.SHED, Outcome.EXPIRED, Outcome.UNAVAILABLE)

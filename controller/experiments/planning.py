@@ -10,7 +10,7 @@ from controller.control.engine_fit import LEAST_WINDOWS, TracedEngine, fit_engin
 from controller.control.rehearsal import Rehearsal, Result, observed
 from controller.core.jobs import WINDOW_AUDIO_S
 from controller.core.objectives import BUILT_IN_OBJECTIVES
-from controller.core.outcome import Outcome
+from controller.core.outcome import REFUSALS
 from controller.core.settings import Settings
 from controller.experiments import reshaping
 from controller.experiments.capacity import MOST_REPLICAS, Need, Search, find_need
@@ -25,7 +25,6 @@ RESULTS_VERSION = 1
 _LEAST_SAMPLE = 100  # requests
 _POOR_FIT = 0.2
 _FEW_REFUSED = 0.01
-_REFUSALS = (Outcome.REJECTED, Outcome.SHED, Outcome.EXPIRED, Outcome.UNAVAILABLE)
 _LEAST_MISSES_ALLOWED = 3  # with fewer, chance decides an objective
 
 
@@ -127,7 +126,7 @@ def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, l
     if len(requests) > 1 and not np.ptp(requests["at_s"]):
         raise _unusable(path, "all its requests arrive at one moment; was the time of day lost in saving it?")
     cautions = []
-    refused = sum(ended_as(requests, outcome) for outcome in _REFUSALS)
+    refused = sum(ended_as(requests, outcome) for outcome in REFUSALS)
     if (share := float(np.mean(refused))) > _FEW_REFUSED:
         cautions.append(
             f"{share:.0%} of the trace's requests were refused. They are replayed, and so is each retry, "

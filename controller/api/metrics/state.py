@@ -35,7 +35,7 @@ def _queue(dispatcher: Dispatcher, steering: Steering, now: float) -> Readings:
     yield "oldest_wait_seconds", seen.oldest_wait_s
     yield "backlog_seconds", seen.backlog_s
     yield "order", {order: order is scheduler.order for order in OrderName}
-    yield "order_switches_total", {key: loop.switches_by_cause[key] for key in product(OrderName, Cause)}
+    yield "order_switches_total", {key: loop.switches[key] for key in product(OrderName, Cause)}
     kappas = {
         (language or "pooled", task): kappa
         for (language, task), kappa in scheduler.kappas.values().items()

@@ -9,7 +9,7 @@ from itertools import islice
 from controller.api.status.timeline import Json, Timeline, load_of, unix_time
 from controller.api.status.traffic import KEPT_S, Attainment, Traffic
 from controller.api.status.verdict import RECENT_S, explain_order, judge, notices
-from controller.core.outcome import Outcome
+from controller.core.outcome import REFUSALS, Outcome
 from controller.core.replica import Replica
 from controller.core.traits import Task
 from controller.policy.summary import describe_objective
@@ -20,7 +20,6 @@ from controller.service.traffic.shadow import Shadow
 
 _DECISIONS_SHOWN = 20
 _TENANTS_SHOWN = 50
-_REFUSED = (Outcome.REJECTED, Outcome.SHED, Outcome.EXPIRED, Outcome.UNAVAILABLE)
 
 
 class Reporter:
@@ -128,7 +127,7 @@ class Reporter:
             for (name, outcome), count in second.outcomes_by_tenant.items():
                 if outcome is Outcome.COMPLETED:
                     completed[name] += count
-                elif outcome in _REFUSED:
+                elif outcome in REFUSALS:
                     refused[name] += count
         activity = opened + completed + refused
         names = sorted({*activity, *weights}, key=lambda name: (-activity[name], name))

@@ -5,7 +5,12 @@ from controller.core.outcome import Outcome
 from controller.core.scheduler import Scheduler
 from controller.service.failure import RequestError
 
-_LEAST_RETRY_AFTER_S, _MOST_RETRY_AFTER_S = 1.0, 60.0
+_LEAST_RETRY_AFTER_S, MOST_RETRY_AFTER_S = 1.0, 60.0
+
+
+def retry_after_s(backlog_s: float) -> float:
+    """Room comes free as the queue is worked off."""
+    return max(_LEAST_RETRY_AFTER_S, min(backlog_s, MOST_RETRY_AFTER_S))
 
 
 class Refusals:
@@ -61,5 +66,6 @@ class Refusals:
         return self._for_now(Outcome.UNAVAILABLE, cause, "backend_timeout" if fault is Fault.HUNG else None)
 
     def _for_now(self, outcome: Outcome, message: str, code: str | None = None) -> RequestError:
-        retry_after_s = max(_LEAST_RETRY_AFTER_S, min(self._scheduler.backlog_s, _MOST_RETRY_AFTER_S))
-        return RequestError(outcome, message, retry_after_s=retry_after_s, code=code)
+        return RequestError(
+            outcome, message, retry_after_s=retry_after_s(self._scheduler.backlog_s), code=code
+        )

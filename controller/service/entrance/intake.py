@@ -10,13 +10,12 @@ from controller.core.traits import Traits
 from controller.policy import Policy
 from controller.policy.notation import format_duration, format_size
 from controller.service.dispatch.dispatcher import Dispatcher
+from controller.service.dispatch.refusals import MOST_RETRY_AFTER_S, retry_after_s
 from controller.service.entrance.allowance import Allowance, Claim
 from controller.service.entrance.quotas import Quotas
 from controller.service.failure import RequestError
 from controller.service.invalid import InvalidRequestError
 from controller.service.live_policy import LivePolicy
-
-_RETRY_AFTER_S = (1.0, 60.0)  # the least and the most that is advised
 
 
 class Intake:
@@ -71,9 +70,7 @@ class Intake:
             claim.hold(0)
 
     def full(self, allowance: Allowance, key: str, code: str) -> RequestError:
-        """Space comes free as the queue is worked off."""
-        least_s, most_s = _RETRY_AFTER_S
-        wait_s = max(least_s, min(self._dispatcher.scheduler.backlog_s, most_s))
+        wait_s = retry_after_s(self._dispatcher.scheduler.backlog_s)
         message = f"The server has no room for more audio ({key} is {format_size(allowance.total)})."
         return RequestError(Outcome.REJECTED, message, retry_after_s=wait_s, code=code)
 
@@ -142,7 +139,7 @@ class Lease(Space):
                 await self._turn
         except TimeoutError:
             message = f"The request waited {format_duration(max_wait_s)} to be decoded (uploads.max_decoded)."
-            raise RequestError(Outcome.EXPIRED, message, retry_after_s=_RETRY_AFTER_S[1]) from None
+            raise RequestError(Outcome.EXPIRED, message, retry_after_s=MOST_RETRY_AFTER_S) from None
 
     def stop_waiting(self, ending: Exception) -> None:
         self._ending = ending
