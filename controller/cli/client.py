@@ -1,6 +1,7 @@
 """What the subcommands that call a running daemon share."""
 
 import os
+import ssl
 from urllib.parse import urlsplit
 
 import typer
@@ -30,7 +31,10 @@ def key_headers() -> dict[str, str]:
 
 def unreachable(url: str, error: Exception) -> str:
     address = urlsplit(url).netloc.rpartition("@")[2]
-    advice = "Start it with `shortcue serve`, or give its address with --url."
+    if isinstance(error, ssl.SSLError):
+        advice = "Check that it serves TLS, and name its certificate's authority in SSL_CERT_FILE."
+    else:
+        advice = "Start it with `shortcue serve`, or give its address with --url."
     return f"cannot reach shortcue at {address} ({why(error)}). {advice}"
 
 

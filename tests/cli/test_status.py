@@ -1,8 +1,10 @@
 import asyncio
 import json
 import signal
+import ssl
 import sys
 
+import trustme
 from typer.testing import CliRunner
 
 from controller.cli import app
@@ -65,3 +67,12 @@ async def test_watching_outlasts_the_daemon_and_ends_quietly(tmp_path):
     assert json.loads(first)["state"] == "idle"
     assert b"cannot reach" in complaint
     assert (watcher.returncode, b"Traceback" in rest) == (0, False)
+
+
+async def test_a_certificate_that_is_not_trusted_is_not_taken_for_a_daemon_that_is_down():
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+    async with await asyncio.start_server(lambda _, out: out.close(), "127.0.0.1", 0, ssl=context) as server:
+        result = await status(f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    assert result.exit_code == 4
+    assert "SSL_CERT_FILE" in result.stderr and "shortcue serve" not in result.stderr
