@@ -59,7 +59,7 @@ class Brief:
 class Score(NamedTuple):
     """A candidate's predicted result. Lower is better, in this order."""
 
-    violation: float  # Σ over objectives of max(0, missed share / allowed share − 1)
+    violation: float  # Σ over objectives of max(0, missed / allowed − 1, required / on time − 1)
     budget_spent: float  # Σ over objectives of missed share / allowed share
     mean_latency_s: float
 

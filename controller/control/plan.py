@@ -52,7 +52,9 @@ def score(requests: Sequence[Request], objectives: Sequence[Objective], now: flo
                 failed = request.outcome is not None and request.outcome is not Outcome.COMPLETED
                 missed += failed or latency_s > objective.allowance_s(request.audio_s)
         spent = missed / max(1, covered) / objective.allowed_miss_share
-        violation += max(0.0, spent - 1)
+        # By misses alone, a median that nobody meets would be only twice its budget, and cheap to give up.
+        short = covered * objective.percentile / 100 / max(1, covered - missed)
+        violation += max(0.0, spent - 1, short - 1)
         budget_spent += spent
     return Score(violation, budget_spent, sum(latencies_s) / max(1, len(requests)))
 
@@ -61,7 +63,7 @@ def _without(replica: ReplicaBrief, outliers: set[LatencySample]) -> ReplicaBrie
     samples = [sample for sample in replica.samples if sample not in outliers]
     if not outliers or len(samples) < MIN_SAMPLES:
         return replica
-    model = fit_latency(samples, replica.profile.mean_tokens).model
+    model = fit_latency(samples, replica.profile.mean_tokens, replica.profile.model.knee).model
     return replica._replace(profile=replace(replica.profile, model=model))
 
 

@@ -95,6 +95,15 @@ def test_the_score_counts_refused_and_queued_requests_against_each_objectives_ow
     assert score(requests, objectives, now=12) == pytest.approx((3.0, 4.4, 2.0))
 
 
+def test_giving_up_a_median_scores_worse_than_a_near_miss_of_the_tail():
+    def violation(on_time, late):
+        ends_s = [1] * on_time + [5] * (100 - on_time - late) + [20] * late
+        requests = [Request(0, 1, outcome=Outcome.COMPLETED, ended_s=end_s) for end_s in ends_s]
+        return score(requests, [Objective("median", 50, 2.0), Objective("tail", 90, 10.0)], now=30).violation
+
+    assert violation(on_time=5, late=0) > violation(on_time=55, late=25) > 0
+
+
 def test_adaptive_takes_sjfs_median_at_less_than_its_tail():
     direct, sjf, adaptive = (
         run_trial(load_scenario("paper"), s, seed=1).summary for s in ("direct", "sjf", "adaptive")
