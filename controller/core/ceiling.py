@@ -26,6 +26,7 @@ _FIRST_SAMPLES = 30  # they come from a batch that is still filling, and prove n
 _COLD_SAMPLES = 120  # until then, hope for the best: a cold start must not starve a wide engine
 _MOST_PROVEN = 4.0  # over the limit: a fit says little about concurrencies far from its samples
 _PROOF_KEPT_PER_FIT = 0.99
+_PROOF_KEPT_IN_DOUBT = 0.9
 
 
 class Ceiling:
@@ -54,6 +55,10 @@ class Ceiling:
         proven = min(lowest, _MOST_PROVEN * limit) if fit.samples >= _FIRST_SAMPLES else 0.0
         self._proven = min(highest, max(proven, self._proven * _PROOF_KEPT_PER_FIT))
         return min(highest, max(self._proven, known))
+
+    def doubt(self) -> None:
+        """Fade the proof faster. A true one is soon renewed, but a full batch can fake one by chance."""
+        self._proven *= _PROOF_KEPT_IN_DOUBT
 
     def is_a_guess(self, ceiling: float) -> bool:
         return self.measured is None and 2 * self._proven < ceiling

@@ -71,7 +71,10 @@ class LearnedLimit:
         if hurry is not None:
             service_s = fit.model.latency_s(hurry.tokens, self.centre, fit.tokens)
             floor = min(_HURRY_CUT * (1 + hurry.left) / 2 * ceiling, fit.model.knee + 1)
-            ceiling = min(ceiling, max(floor, self.centre * hurry.service_s / service_s))
+            wanted = self.centre * hurry.service_s / service_s
+            if wanted < min(floor, self.centre):
+                self.ceiling.doubt()  # an objective is being missed on its word
+            ceiling = min(ceiling, max(floor, wanted))
 
         one_slow_slot = fit.model.knee == 1 and fit.model.cost_s(fit.tokens, 1) > _SLOW_SLOT_S
         aim = 1.0 if hurry and one_slow_slot else max(_LEAST_AIM, min(hard_knee, ceiling, MAX_LIMIT))

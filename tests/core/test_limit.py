@@ -13,6 +13,7 @@ from controller.core.replica import ReplicaProfile
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Goal, OrderName, Settings
 from controller.experiments.scenario import Phase, load_scenario
+from controller.experiments.trial import run_trial
 from controller.experiments.workload import draw_workload
 from controller.simulation.driver import Simulation
 from controller.simulation.engines import BatchingModel, SlotsModel
@@ -77,6 +78,11 @@ def test_a_tight_objective_lowers_the_limit_unless_the_goal_is_throughput():
         for goal in Goal
     }
     assert 0.35 < limits[Goal.LATENCY] / limits[Goal.THROUGHPUT] < 0.75
+
+
+@pytest.mark.parametrize("seed", [6, 12, 23])
+def test_one_lucky_fit_in_a_cold_burst_does_not_cost_the_next_burst_its_median(seed):
+    assert run_trial(load_scenario("paper"), "deadline", seed).summary.p50_s < 1.2
 
 
 def test_a_number_in_the_policy_is_kept():
