@@ -57,12 +57,13 @@ def relative_design(samples: NDArray[np.float64], knees: Sequence[float]) -> NDA
     return design.transpose(0, 2, 1)
 
 
-def fit_latency(samples: Collection[LatencySample], tokens: float) -> Fit:
+def fit_latency(samples: Collection[LatencySample], tokens: float, stated_knee: float = math.inf) -> Fit:
+    """The knee is the stated one, unless the samples show another."""
     table = np.fromiter((field for sample in samples for field in sample), np.float64).reshape(
         len(samples), -1
     )
     peak = float(table[:, 2].max())
-    knees = [math.inf, *(knee for knee in _KNEE_GRID if knee < peak)]
+    knees = list(dict.fromkeys((stated_knee, math.inf, *(knee for knee in _KNEE_GRID if knee < peak))))
     designs = relative_design(table, knees)
     ones = np.ones(len(table))
     solutions = [nnls(design, ones, maxiter=200) for design in designs]
@@ -72,9 +73,13 @@ def fit_latency(samples: Collection[LatencySample], tokens: float) -> Fit:
     residuals = designs[best] @ solutions[best][0] - 1
     correlation = min(0.8, max(0.0, residuals[1:] @ residuals[:-1] / errors[best] ** 2))
     independent = max(1, len(table) - 4) * (1 - correlation) / (1 + correlation)
-    plain = knees[best] <= _PLAIN_KNEE_SHARE * peak and errors[0] > _PLAIN_ERROR_RATIO * errors[best]
-    if not plain and 2 * independent * math.log(errors[0] / errors[best]) < _KNEE_EVIDENCE:
-        best = 0
+    likely = 2 * independent * math.log(errors[0] / errors[best]) >= _KNEE_EVIDENCE
+    far_better = errors[0] > _PLAIN_ERROR_RATIO * errors[best]
+    if knees[best] > stated_knee:  # as behind a load balancer; but a noisy engine can mimic a batch
+        believed = likely and far_better
+    else:
+        believed = likely or (far_better and knees[best] <= _PLAIN_KNEE_SHARE * peak)
+    best = best if believed else 0
 
     fixed_s, per_token_s, crowding_s, stall_s = solutions[best][0].tolist()
     model = LatencyModel(max(fixed_s, _LEAST_FIXED_S), per_token_s, crowding_s, stall_s, knees[best])

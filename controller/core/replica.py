@@ -45,6 +45,8 @@ class Replica:
         self._company = Company()
         self._others = 0.0  # windows that other senders have in flight
         self._dispatched = self._since_fit = 0
+        self._stated_knee = math.inf
+        self._refuted_knee = 0.0
         self._silent_since_s = 0.0
         self._silent_before_idle_s = 0.0  # or clients that give up early would hide a stall for ever
         self.assume(profile)
@@ -54,6 +56,10 @@ class Replica:
         self.mean_tokens = profile.mean_tokens
         self._learned = LearnedLimit(profile.limit, Ceiling(profile.ceiling))
         self._update()
+
+    def state_knee(self, windows: int | None) -> None:
+        """Take the backend's word for how many windows it runs at once, until a fit shows more."""
+        self._stated_knee = windows or math.inf
 
     def reconfigure(self, settings: Settings) -> None:
         self._settings = settings
@@ -135,8 +141,11 @@ class Replica:
 
     def refit(self, hurry: Hurry | None) -> None:
         self._since_fit, self.fitted = 0, True
-        fit = fit_latency(self.recent.samples, self.mean_tokens)
+        stated = math.inf if self._stated_knee == self._refuted_knee else self._stated_knee
+        fit = fit_latency(self.recent.samples, self.mean_tokens, stated)
         self.model = fit.model
+        if fit.model.knee > stated:
+            self._refuted_knee = stated
         if self._settings.in_flight is None and not self._company.heavy:
             self._learned.retune(fit, hurry)
         self._update()

@@ -86,6 +86,7 @@ class Server:
 
     def __init__(self, model, address="modelled:1", *, speed=1.0, max_queue=None, cancels=True, seed=0):
         self.address, self.max_queue, self.cancels = address, max_queue, cancels
+        self.parallel_windows = None  # what it says of itself
         self.state = "up"
         self.restart_s = 3.0
         self.held = {}
@@ -159,7 +160,7 @@ class Connection:
 
     def __init__(self, server, *, counts=True):
         self.server, self.address = server, server.address
-        self.capabilities = Capabilities(cancels=server.cancels)
+        self.capabilities = Capabilities(cancels=server.cancels, parallel_windows=server.parallel_windows)
         self.closed = False
         self._counts = counts
 

@@ -42,6 +42,7 @@ class Health:
         except BackendError as error:
             self._set(str(error))
         else:
+            self.replica.state_knee(self.backend.capabilities.parallel_windows)
             if asked_s >= self._ejected_until_s:  # or the answer is older than the trouble
                 self._set("")
 

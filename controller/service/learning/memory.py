@@ -96,8 +96,8 @@ class Memory:
             # Addresses change (a new pod, a free port), and a sibling is the best guess for a stranger.
             if stored := saved.get(address) or next(iter(saved.values()), None):
                 replica.assume(stored.profile())
-            elif capabilities.parallel_windows:
-                replica.assume(ReplicaProfile(limit=min(capabilities.parallel_windows, MAX_LIMIT)))
+            elif windows := capabilities.parallel_windows:
+                replica.assume(ReplicaProfile(LatencyModel(knee=windows), min(windows, MAX_LIMIT)))
         for task, kappas in state.kappa.items() if state else ():
             self._scheduler.kappas.adopt(
                 {(None if key == _POOLED else key, task): k for key, k in kappas.items()}

@@ -1,0 +1,36 @@
+"""A model that says how many windows it runs at once is believed, until it is seen to run more."""
+
+import asyncio
+
+import pytest
+
+from controller.core.replica import ReplicaProfile
+from controller.simulation.engines import SlotsModel
+from tests.support.saturated import crowd, dispatching, rate_per_s, through
+from tests.support.virtual import Server, virtually
+
+
+@pytest.mark.parametrize("seed", range(4))
+@virtually
+async def test_noise_does_not_make_one_instance_look_like_a_batch(seed):
+    server = Server(SlotsModel(1, 0.3, 0.005, noise=0.35), seed=seed)
+    server.parallel_windows = 1
+    async with dispatching(server) as dispatcher, crowd(through(dispatcher), 20, seed):
+        (replica,) = dispatcher.scheduler.replicas
+        replica.assume(ReplicaProfile(limit=1))
+        for _ in range(40):
+            await asyncio.sleep(1)
+            assert replica.settled_limit < 2.5
+
+
+@pytest.mark.parametrize("stated", [1, 2, 32])
+@virtually
+async def test_a_wrong_count_gives_way_to_the_true_one(stated):
+    server = Server(SlotsModel(8, 0.4, 0.0))
+    server.parallel_windows = stated
+    async with dispatching(server) as dispatcher, crowd(through(dispatcher), 64) as done:
+        (replica,) = dispatcher.scheduler.replicas
+        replica.assume(ReplicaProfile(limit=stated))
+        await asyncio.sleep(40)
+        assert await rate_per_s(done, 40) > 0.95 * 8 / 0.4
+        assert replica.settled_limit < 12
