@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from benchmarks.rivals_tuning import RIVALS, TUNED, Trials
+from benchmarks.rivals_tuning import RIVALS, TUNED, Trials, cost
 from benchmarks.verdicts import REPORTED_SEEDS
 from controller.experiments.scenario import Scenario, load_scenario
 from controller.experiments.summary import Summary
@@ -30,24 +30,27 @@ def runs(scenario: Scenario, seeds: Sequence[int]) -> Iterator[tuple[str, list[S
         yield "shortcue, refusing", [run_trial(refusing, ADAPTIVE, seed).summary for seed in seeds]
 
 
-def line(name: str, summaries: Sequence[Summary]) -> list[str]:
+def line(scenario: Scenario, name: str, summaries: Sequence[Summary]) -> list[str]:
     def mean(field: str) -> float:
         return statistics.mean(getattr(summary, field) for summary in summaries)
 
     times = [seconds(mean(field)) for field in ("p50_s", "p90_s", "p99_s", "max_s")]
     by_seed = " ".join(f"{100 * summary.miss_rate:.1f}" for summary in summaries)
+    if scenario.name == "paper":  # half may miss there
+        by_seed = f"both objectives hold on {sum(cost(scenario, each) <= 1 for each in summaries)}"
     return [name, *times, f"{mean('refused') / mean('requests'):.2%}", f"{mean('miss_rate'):.2%}", by_seed]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", default=["drift", "paper", "files"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=REPORTED_SEEDS[:10])
+    parser.add_argument("--seeds", nargs="+", type=int, default=REPORTED_SEEDS)
     options = parser.parse_args()
     header = ("", "P50 s", "P90 s", "P99 s", "max s", "refused", "missed", "by seed, %")
     with threadpool_limits(1):
         for name in options.scenarios:
-            lines = [line(*run) for run in runs(load_scenario(name), options.seeds)]
+            scenario = load_scenario(name)
+            lines = [line(scenario, *run) for run in runs(scenario, options.seeds)]
             print_table(f"{name}, simulated, means of {len(options.seeds)} seeds", header, lines)
 
 
