@@ -43,8 +43,8 @@ def run_of(rows, *, direct=False, unseen=0, cut_short_by=None):
     return Run(setup, rows, accounts, samples, [], 0, cut_short_by)
 
 
-def record(rows, label="adaptive", **options):
-    return record_of(run_of(rows, **options), label, OBJECTIVES)
+def record(rows, label="adaptive", warm_up_ends_s=0.0, **options):
+    return record_of(run_of(rows, **options), label, OBJECTIVES, warm_up_ends_s)
 
 
 def results_of(*records, modelled=True, name="a100"):

@@ -120,7 +120,7 @@ class Benchmark:
         """A run that is cut short is added to `records` too, before its cause is raised."""
         self._watcher.begin(label, len(load.draw().arrivals))
         run = run_load(load, setup, engine, self._watcher.advance)
-        record = record_of(run, label, self._plan.load.read().settings.objectives)
+        record = record_of(run, label, self._plan.load.read().settings.objectives, load.warm_up_ends_s())
         if record:
             records.append(record)
         if run.cut_short_by or record is None:

@@ -1,5 +1,6 @@
 """The loads that a benchmark sends: the user's scenario, or one written here to suit the engine."""
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import yaml
 from controller.core.jobs import WINDOW_AUDIO_S
 from controller.experiments.bench.rate_search import rounded
 from controller.experiments.load.process import locust_command
-from controller.experiments.scenario import Scenario, changed_scenario
+from controller.experiments.scenario import Phase, Scenario, changed_scenario
 from controller.experiments.workload import Workload, draw_workload
 from controller.simulation.driver import Arrival
 
@@ -21,6 +22,7 @@ _BURST = ((10, 0.9, False), (5, 0.55, True), (15, 1.4, True), (15, 0.55, True))
 _ENOUGH_PER_S = 2.0  # a slower engine gets longer phases, to have enough requests to count
 _MOST_STRETCH = 4.0
 _STEP_WARM_UP_SHARE = 1 / 3
+_AT_ONCE = Phase.model_validate({"requests": 1, "rate": 1e9})
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,13 @@ class Load:
 
     def scored_arrivals(self) -> list[Arrival]:
         return [arrival for arrival, scored in zip(*self.draw(), strict=True) if scored]
+
+    def warm_up_ends_s(self) -> float:
+        """A phase's length can depend on the seed, so this draws the warm-up with one request at its end."""
+        scenario = self.read()
+        warm_up = itertools.takewhile(lambda phase: not phase.scored, scenario.phases)
+        marked = replace(scenario, phases=(*warm_up, _AT_ONCE), besides=())
+        return draw_workload(marked, self.seed).arrivals[-1].at_s
 
     def windows_a_request(self) -> float:
         return fmean(math.ceil(arrival.audio_s / WINDOW_AUDIO_S) for arrival in self.scored_arrivals())

@@ -17,6 +17,7 @@ from controller.experiments.load.rows import Row, summarise_rows
 
 _DETECTION_KEYS = {"skip", "silence_dbfs", "speech_margin_db", "lead", "hangover", "max_pause", "window"}
 _MOST_CAUSES = 10
+_ROUNDING_S = 1e-5  # of the times in a row
 _ALLOWED_LAG_S = 0.05
 _ALLOWED_LAG_SHARE = 0.1  # of the median latency
 
@@ -31,7 +32,7 @@ class Verdict:
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """Of the completed requests. Rates are over the time from the first scored arrival to the last end."""
+    """Of the completed requests that came after the warm-up, from the first's arrival to the last end."""
 
     files_per_s: float
     audio_s_per_s: float
@@ -59,7 +60,7 @@ class Trouble:
     causes: dict[str, int]
     retries: int | None
     warm_up_failures: int
-    opening_backlog: int  # requests of the warm-up that were open as scoring began
+    opening_backlog: int  # requests that came in the warm-up and were open as scoring began
     foreign_windows: int | None
 
 
@@ -105,7 +106,7 @@ class Record:
         return self.generator_lag_s.p99 <= max(_ALLOWED_LAG_S, _ALLOWED_LAG_SHARE * self.latency_s.p50)
 
 
-def record_of(run: Run, label: str, objectives: Sequence[Objective]) -> Record | None:
+def record_of(run: Run, label: str, objectives: Sequence[Objective], warm_up_ends_s: float) -> Record | None:
     """None if no scored request had ended."""
     rows = sorted(run.rows, key=lambda row: row.offset_s)
     # A request that was stopped says nothing of the set-up.
@@ -113,7 +114,12 @@ def record_of(run: Run, label: str, objectives: Sequence[Objective]) -> Record |
     if not scored:
         return None
     done = [row for row in scored if row.outcome == "completed"]
-    from_s, to_s = scored[0].unix_s, max(row.unix_s + row.latency_s for row in scored)
+    # A recording beside the load is scored whenever it comes, but it does not end the warm-up.
+    edge_s = warm_up_ends_s - _ROUNDING_S
+    first = next((row for row in scored if row.offset_s >= edge_s), scored[0])
+    earlier = [row for row in rows[: rows.index(first)] if not row.scored or row.offset_s < edge_s]
+    warm_up_requests = sum(not row.scored for row in earlier)
+    from_s, to_s = first.unix_s, max(row.unix_s + row.latency_s for row in scored)
     policy = run.setup.policy
     return Record(
         label=label,
@@ -121,8 +127,8 @@ def record_of(run: Run, label: str, objectives: Sequence[Objective]) -> Record |
         policy=policy_document(policy) if policy else None,
         speech_detection=policy.audio.model_dump(mode="json", include=_DETECTION_KEYS) if policy else None,
         cut_short=run.cut_short_by is not None,
-        warm_up_requests=sum(not row.scored for row in rows),
-        warm_up_s=0.0 if rows[0].scored else scored[0].offset_s,
+        warm_up_requests=warm_up_requests,
+        warm_up_s=first.offset_s if warm_up_requests else 0.0,
         scored_requests=len(scored),
         scored_s=to_s - from_s,
         audio_s=Spread.of(row.audio_s for row in scored),
@@ -131,10 +137,10 @@ def record_of(run: Run, label: str, objectives: Sequence[Objective]) -> Record |
         by_length=by_length(scored),
         miss_rate=summarise_rows(scored, objectives).miss_rate,
         objectives=[_verdict(objective, scored) for objective in objectives],
-        work=_work(run, done, to_s - from_s),
+        work=_work(run, [row for row in done if row.offset_s >= first.offset_s], to_s - from_s),
         queue=_queueing(run, scored, from_s, to_s),
         usage=usage_of([sample for sample in run.usage if from_s <= sample.unix_s <= to_s]),
-        trouble=_trouble(run, scored),
+        trouble=_trouble(run, scored, earlier, first.offset_s),
         little=_little(run),
         generator_lag_s=Spread.of(row.lag_s for row in scored),
         timeline=timeline(rows, run.queue),
@@ -187,10 +193,9 @@ def _queueing(run: Run, scored: Sequence[Row], from_s: float, to_s: float) -> Qu
     )
 
 
-def _trouble(run: Run, scored: Sequence[Row]) -> Trouble:
+def _trouble(run: Run, scored: Sequence[Row], earlier: Sequence[Row], from_s: float) -> Trouble:
     unserved = [row for row in scored if row.outcome != "completed"]
     causes = Counter(f"{row.status} {row.error}".strip() for row in unserved)
-    warm_up, from_s = [row for row in run.rows if not row.scored], scored[0].offset_s
     accounts = [run.accounts[row.request_id] for row in scored if row.request_id in run.accounts]
     return Trouble(
         refused=sum(row.outcome == "refused" for row in unserved),
@@ -198,8 +203,8 @@ def _trouble(run: Run, scored: Sequence[Row]) -> Trouble:
         stopped=sum(row.outcome == "stopped" for row in run.rows),
         causes=dict(causes.most_common(_MOST_CAUSES)),
         retries=sum(account.retries for account in accounts) if accounts else None,
-        warm_up_failures=sum(row.outcome in ("refused", "failed") for row in warm_up),
-        opening_backlog=sum(row.offset_s <= from_s < row.offset_s + row.latency_s for row in warm_up),
+        warm_up_failures=sum(row.outcome in ("refused", "failed") for row in run.rows if not row.scored),
+        opening_backlog=sum(from_s < row.offset_s + row.latency_s for row in earlier),
         foreign_windows=run.foreign_windows,
     )
 

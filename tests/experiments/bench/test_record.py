@@ -3,6 +3,7 @@ import math
 import pytest
 
 from controller.experiments.bench.gpu import GpuReading
+from controller.experiments.bench.loads import Load
 from controller.experiments.bench.sampling import ProcessReading, UsageSample
 from controller.experiments.bench.usage import usage_of
 from tests.support.bench import record, row
@@ -14,6 +15,30 @@ def test_the_warm_up_is_kept_out_of_the_figures_and_its_backlog_is_shown():
     assert (seen.warm_up_requests, seen.warm_up_s, seen.scored_requests, seen.scored_s) == (2, 5, 10, 10)
     assert (seen.latency_s.max, seen.first_text_s.p50, seen.miss_rate) == (1, 0.5, 0)
     assert (seen.trouble.opening_backlog, seen.trouble.warm_up_failures, seen.trouble.failed) == (1, 1, 0)
+
+
+def test_a_recording_that_comes_in_the_warm_up_is_scored_but_does_not_end_it():
+    rows = [row(offset_s, 3, scored=False) for offset_s in range(10)] + [row(2.5, 12, audio_s=600)]
+    seen = record(rows + [row(offset_s) for offset_s in range(10, 20)], warm_up_ends_s=10)
+    assert (seen.warm_up_requests, seen.warm_up_s, seen.scored_requests, seen.scored_s) == (10, 10, 11, 10)
+    assert (seen.work.files_per_s, seen.work.audio_s_per_s, seen.trouble.opening_backlog) == (1, 10, 3)
+    assert seen.latency_s.max == 12
+
+
+def test_a_later_phase_that_is_not_scored_is_no_part_of_the_warm_up():
+    seen = record([row(offset_s, scored=2 <= offset_s < 6) for offset_s in range(10)], warm_up_ends_s=2)
+    assert (seen.warm_up_requests, seen.warm_up_s) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "warm_up", ["", "{requests: 20, rate: 2, scored: false}, {for: 3s, rate: 0, scored: false},"]
+)
+def test_a_load_knows_when_its_warm_up_ends(tmp_path, warm_up):
+    phases = warm_up + "{for: 5s, rate: 4}"
+    (tmp_path / "s.yaml").write_text(f"version: 1\nload: [{phases}]\nbesides: [{{audio: 60s, every: 2s}}]")
+    load = Load(str(tmp_path / "s.yaml"), seed=3)
+    unscored_s = [arrival.at_s for arrival, scored in zip(*load.draw(), strict=True) if not scored]
+    assert load.warm_up_ends_s() == pytest.approx(unscored_s[-1] + 3 if warm_up else 0, abs=1e-6)
 
 
 def test_work_is_counted_in_files_audio_and_windows_and_inference_stands_apart():
@@ -74,6 +99,7 @@ def test_requests_that_were_stopped_are_neither_failures_nor_latencies():
     seen = record([row(0), row(1, 0.1, outcome="stopped")], cut_short_by=KeyboardInterrupt())
     assert (seen.cut_short, seen.scored_requests, seen.trouble.stopped, seen.miss_rate) == (True, 1, 1, 0)
     assert record([row(0, scored=False), row(1, outcome="stopped")]) is None
+    assert record([row(0, 9, outcome="stopped"), row(1)]).trouble.opening_backlog == 0
 
 
 def test_usage_is_cores_over_time_and_the_peak_of_memory():
