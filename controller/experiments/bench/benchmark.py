@@ -109,6 +109,7 @@ class Benchmark:
                 each.model_dump(mode="json", by_alias=True, exclude_defaults=True) for each in scenario.phases
             ],
             objectives=list(scenario.settings.objectives),
+            besides=[each.model_dump(mode="json", exclude_defaults=True) for each in scenario.besides],
         )
 
     def _label(self, found: EngineResults, setup: Setup) -> str:

@@ -22,6 +22,7 @@ class LoadFacts:
     audio: str | None  # the name of the user's folder; None: the speech that ships with the package
     phases: list[dict[str, Any]]  # as in a scenario file
     objectives: list[Objective]  # every set-up is judged by these, whatever its own policy has
+    besides: list[dict[str, Any]] = field(default_factory=list)  # as in a scenario file
 
 
 @dataclass(slots=True)

@@ -2,10 +2,13 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from controller.experiments.bench.accuracy import Accuracy
+from controller.experiments.bench.benchmark import Benchmark
+from controller.experiments.bench.loads import Load
 from controller.experiments.bench.rate_search import RateSearch, Step
 from controller.experiments.bench.report import render
 from controller.experiments.bench.report.chart import linear_axis, log_axis
@@ -40,6 +43,14 @@ def test_the_page_needs_nothing_else_and_users_names_stay_text():
     page = render(results_of(record([row(0, outcome="failed", error=HOSTILE)], HOSTILE), name=HOSTILE))
     assert "&lt;script&gt;" in page and "{{7*7}}" in page
     assert not re.search(r"<script|src=|href=|url\(|@import", page)
+
+
+def test_the_load_is_stated_with_the_recordings_beside_it():
+    results = compared()
+    assert "besides:" not in render(results)
+    plan = SimpleNamespace(load=Load("starvation"), fits_load=False)
+    results.load = Benchmark(plan, results, None)._settle_load(1)
+    assert "besides:\n  - {audio: 30s, every: 10s}\n" in render(results)
 
 
 def test_doubts_come_before_the_figures():
