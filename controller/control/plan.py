@@ -23,6 +23,7 @@ from controller.simulation.driver import Arrival, Simulation
 from controller.simulation.fitted import FittedEngine
 
 _HORIZON = 3.0  # for arrivals, in the loosest objective's time; the queue then has as long again to drain
+_LEAST_ON_TIME = 0.1  # below this share, one request's luck would decide a score
 
 
 def plan(brief: Brief) -> Plan:
@@ -51,9 +52,10 @@ def score(requests: Sequence[Request], objectives: Sequence[Objective], now: flo
                 covered += 1
                 failed = request.outcome is not None and request.outcome is not Outcome.COMPLETED
                 missed += failed or latency_s > objective.allowance_s(request.audio_s)
-        spent = missed / max(1, covered) / objective.allowed_miss_share
+        missed_share = missed / max(1, covered)
+        spent = missed_share / objective.allowed_miss_share
         # By misses alone, a median that nobody meets would be only twice its budget, and cheap to give up.
-        short = covered * objective.percentile / 100 / max(1, covered - missed)
+        short = objective.percentile / 100 / max(_LEAST_ON_TIME, 1 - missed_share)
         violation += max(0.0, spent - 1, short - 1)
         budget_spent += spent
     return Score(violation, budget_spent, sum(latencies_s) / max(1, len(requests)))

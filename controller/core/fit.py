@@ -73,13 +73,9 @@ def fit_latency(samples: Collection[LatencySample], tokens: float, stated_knee: 
     residuals = designs[best] @ solutions[best][0] - 1
     correlation = min(0.8, max(0.0, residuals[1:] @ residuals[:-1] / errors[best] ** 2))
     independent = max(1, len(table) - 4) * (1 - correlation) / (1 + correlation)
-    likely = 2 * independent * math.log(errors[0] / errors[best]) >= _KNEE_EVIDENCE
-    far_better = errors[0] > _PLAIN_ERROR_RATIO * errors[best]
-    if knees[best] > stated_knee:  # as behind a load balancer; but a noisy engine can mimic a batch
-        believed = likely and far_better
-    else:
-        believed = likely or (far_better and knees[best] <= _PLAIN_KNEE_SHARE * peak)
-    best = best if believed else 0
+    plain = knees[best] <= _PLAIN_KNEE_SHARE * peak and errors[0] > _PLAIN_ERROR_RATIO * errors[best]
+    if not plain and 2 * independent * math.log(errors[0] / errors[best]) < _KNEE_EVIDENCE:
+        best = 0
 
     fixed_s, per_token_s, crowding_s, stall_s = solutions[best][0].tolist()
     model = LatencyModel(max(fixed_s, _LEAST_FIXED_S), per_token_s, crowding_s, stall_s, knees[best])

@@ -102,6 +102,7 @@ def test_giving_up_a_median_scores_worse_than_a_near_miss_of_the_tail():
         return score(requests, [Objective("median", 50, 2.0), Objective("tail", 90, 10.0)], now=30).violation
 
     assert violation(on_time=5, late=0) > violation(on_time=55, late=25) > 0
+    assert violation(on_time=1, late=0) == violation(on_time=2, late=0)
 
 
 def test_adaptive_takes_sjfs_median_at_less_than_its_tail():
