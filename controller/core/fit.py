@@ -23,6 +23,7 @@ _KNEE_EVIDENCE = 10.0  # a knee is believed when twice its log-likelihood ratio 
 # Or at once if it is far below the concurrency and fits far better. Windows in one line share all their
 # luck, so that test would need dozens of them, and the limit would be growing meanwhile.
 _PLAIN_KNEE_SHARE, _PLAIN_ERROR_RATIO = 0.2, 1.5
+_SAMPLES_TO_OVERTURN = 40  # a stated knee: among fewer, one slow spell can look like a batch
 _KNEE_GRID = tuple(sorted({round(1.14**power) for power in range(54)}))
 _LEAST_FIXED_S = 1e-4  # so that no prediction is zero
 _LIGHT_CONCURRENCY = 2.5
@@ -75,6 +76,8 @@ def fit_latency(samples: Collection[LatencySample], tokens: float, stated_knee: 
     independent = max(1, len(table) - 4) * (1 - correlation) / (1 + correlation)
     plain = knees[best] <= _PLAIN_KNEE_SHARE * peak and errors[0] > _PLAIN_ERROR_RATIO * errors[best]
     if not plain and 2 * independent * math.log(errors[0] / errors[best]) < _KNEE_EVIDENCE:
+        best = 0
+    if knees[best] > stated_knee and len(table) < _SAMPLES_TO_OVERTURN:
         best = 0
 
     fixed_s, per_token_s, crowding_s, stall_s = solutions[best][0].tolist()

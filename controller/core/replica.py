@@ -46,7 +46,7 @@ class Replica:
         self._others = 0.0  # windows that other senders have in flight
         self._dispatched = self._since_fit = 0
         self._stated_knee = math.inf
-        self._refuted_knee = 0.0
+        self._runs_more_than_stated = False
         self._silent_since_s = 0.0
         self._silent_before_idle_s = 0.0  # or clients that give up early would hide a stall for ever
         self.assume(profile)
@@ -141,11 +141,10 @@ class Replica:
 
     def refit(self, hurry: Hurry | None) -> None:
         self._since_fit, self.fitted = 0, True
-        stated = math.inf if self._stated_knee == self._refuted_knee else self._stated_knee
+        stated = math.inf if self._runs_more_than_stated else self._stated_knee
         fit = fit_latency(self.recent.samples, self.mean_tokens, stated)
         self.model = fit.model
-        if fit.model.knee > stated:
-            self._refuted_knee = stated
+        self._runs_more_than_stated = fit.model.knee > self._stated_knee
         if self._settings.in_flight is None and not self._company.heavy:
             self._learned.retune(fit, hurry)
         self._update()
