@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import statistics
 import tempfile
 import threading
@@ -12,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.rivals_model import Knobs
 from benchmarks.rivals_setups import Entrant, started
 from benchmarks.rivals_tuning import RIVALS, TUNED, describe, scenario_file
 from benchmarks.verdicts import REPORTED_SEEDS, Verdict, at_most, report
@@ -29,21 +27,24 @@ from controller.policy import Policy
 MISS_RATIO_TARGETS = {"wav": 0.6, "mixed": 0.5}
 
 
-def entrants(scenario: Scenario, options: argparse.Namespace) -> Iterator[Entrant]:
+def entrants(scenario: Scenario, options: argparse.Namespace) -> list[Entrant]:
     tuned = dict(zip(RIVALS, TUNED[scenario.engine_name, scenario.name], strict=True))
-    yield Entrant("direct")
-    yield Entrant("priority", knobs=tuned["priority"])
+    field = [Entrant("direct"), Entrant("priority", knobs=tuned["priority"])]
     for codecs in ("wav", "mixed"):
         knobs = tuned[f"haproxy {codecs}"]
-        for limit in options.limits or [knobs.limit]:
-            yield Entrant("haproxy", codecs, knobs._replace(limit=limit))
-        yield Entrant("shortcue", codecs)
+        limits = options.limits or [knobs.limit]
+        field += [Entrant("haproxy", codecs, knobs._replace(limit=limit)) for limit in limits]
+        field.append(Entrant("shortcue", codecs))
+    return [each for each in field if any(word in each.name for word in options.only)]
 
 
 def race(
     file: str, seed: int, field: Sequence[Entrant], stretch: float, options: argparse.Namespace
 ) -> list[list[Row]]:
-    """These set-ups at the same time. On modelled engines they start out of step, to spread the bursts."""
+    """These set-ups at the same time, so that a change in the machine's speed hits all alike.
+
+    Modelled engines start out of step, to spread the bursts. Real ones share the cores, so they keep in step.
+    """
     scenario, environment = load_scenario(file), prepare_environment()
     if options.whisper:
         model = whisper_model(options.whisper, environment, Tuning(instances=1, threads=1))
@@ -76,10 +77,8 @@ def stretched(policy: Policy, factor: float) -> Policy:
 def whisper_stretch(options: argparse.Namespace) -> float:
     """How many times slower this machine's Whisper is than the engine that its scenarios were written for."""
     file = scenario_file("burst", on_cpu=True)
-    pair = [Entrant("direct"), Entrant("priority", knobs=Knobs(1, (5,)))]
-    live_per_s = statistics.mean(
-        summarise_rows(rows, ()).throughput_per_s for rows in race(file, 0, pair, 1, options)
-    )
+    runs = race(file, 0, entrants(load_scenario(scenario_file("paper", on_cpu=True)), options), 1, options)
+    live_per_s = statistics.mean(summarise_rows(rows, ()).throughput_per_s for rows in runs)
     stretch = run_trial(load_scenario(file), DIRECT, 0).summary.throughput_per_s / live_per_s
     print(
         f"Each engine does {live_per_s:.2f} requests a second, so all times are stretched {stretch:.2f}-fold."
@@ -88,14 +87,11 @@ def whisper_stretch(options: argparse.Namespace) -> float:
 
 
 def compare(name: str, stretch: float, options: argparse.Namespace) -> dict[Entrant, float]:
-    """Real Whisper runs in pairs, a core each, so that a change in the machine's speed hits both alike."""
     file = scenario_file(name, on_cpu=bool(options.whisper))
     scenario, runs = load_scenario(file).stretched(stretch), defaultdict(list)
-    field = [each for each in entrants(scenario, options) if any(word in each.name for word in options.only)]
-    size = 2 if options.whisper else len(field)
-    for seed, first in itertools.product(options.seeds, range(0, len(field), size)):
-        heat = field[first : first + size]
-        for entrant, rows in zip(heat, race(file, seed, heat, stretch, options), strict=True):
+    field = entrants(scenario, options)
+    for seed in options.seeds:
+        for entrant, rows in zip(field, race(file, seed, field, stretch, options), strict=True):
             runs[entrant].append(rows)
     engine = options.whisper or f"{scenario.engine_name}, modelled"
     return show(scenario, f"{name} on {engine}, seeds {list(options.seeds)}", runs)

@@ -2,4 +2,4 @@
 version: 1
 engine: tiny.yaml
 load:
-  - {requests: 16, rate: 100}
+  - {requests: 12, rate: 100}
