@@ -23,7 +23,6 @@ _KNEE_EVIDENCE = 10.0  # a knee is believed when twice its log-likelihood ratio 
 # Or at once if it is far below the concurrency and fits far better. Windows in one line share all their
 # luck, so that test would need dozens of them, and the limit would be growing meanwhile.
 _PLAIN_KNEE_SHARE, _PLAIN_ERROR_RATIO = 0.2, 1.5
-_SAMPLES_TO_OVERTURN = 40  # a stated knee: among fewer, one slow spell can look like a batch
 _KNEE_GRID = tuple(sorted({round(1.14**power) for power in range(54)}))
 _LEAST_FIXED_S = 1e-4  # so that no prediction is zero
 _LIGHT_CONCURRENCY = 2.5
@@ -75,9 +74,10 @@ def fit_latency(samples: Collection[LatencySample], tokens: float, stated_knee: 
     correlation = min(0.8, max(0.0, residuals[1:] @ residuals[:-1] / errors[best] ** 2))
     independent = max(1, len(table) - 4) * (1 - correlation) / (1 + correlation)
     plain = knees[best] <= _PLAIN_KNEE_SHARE * peak and errors[0] > _PLAIN_ERROR_RATIO * errors[best]
-    if not plain and 2 * independent * math.log(errors[0] / errors[best]) < _KNEE_EVIDENCE:
-        best = 0
-    if knees[best] > stated_knee and len(table) < _SAMPLES_TO_OVERTURN:
+    error_ratio = errors[0] / errors[best]
+    if knees[best] > stated_knee:
+        error_ratio = _error_ratio_of_waiting(table, stated_knee)
+    if not plain and 2 * independent * math.log(error_ratio) < _KNEE_EVIDENCE:
         best = 0
 
     fixed_s, per_token_s, crowding_s, stall_s = solutions[best][0].tolist()
@@ -90,6 +90,23 @@ def fit_latency(samples: Collection[LatencySample], tokens: float, stated_knee: 
     return Fit(
         model, tokens, math.sqrt(abs(variance)), float(table[:, 4].mean()), peak, len(table), light_samples
     )
+
+
+def _error_ratio_of_waiting(table: NDArray[np.float64], knee: float) -> float:
+    """The error if windows past the knee wait their turn, over the error if they run at once."""
+    _, _, at_start, at_end, _, _, starts = table.T
+    ended_meanwhile = at_start + starts - at_end
+    # Of two sent together, the smaller can reach the engine first. That is no sign of a second slot.
+    waiting = table[ended_meanwhile >= at_start - knee]
+    if len(waiting) < MIN_SAMPLES:
+        return 1.0
+    running = waiting.copy()
+    running[:, 2] = np.minimum(running[:, 2], knee)
+    if_waiting, if_running = (
+        max(1e-6, float(nnls(relative_design(each, [knee])[0], np.ones(len(each)), maxiter=200)[1]))
+        for each in (waiting, running)
+    )
+    return if_waiting / if_running
 
 
 class RecentSamples:

@@ -144,7 +144,7 @@ class Replica:
         stated = math.inf if self._runs_more_than_stated else self._stated_knee
         fit = fit_latency(self.recent.samples, self.mean_tokens, stated)
         self.model = fit.model
-        self._runs_more_than_stated = fit.model.knee > self._stated_knee
+        self._runs_more_than_stated |= fit.model.knee > self._stated_knee
         if self._settings.in_flight is None and not self._company.heavy:
             self._learned.retune(fit, hurry)
         self._update()

@@ -106,6 +106,14 @@ def test_a_single_line_is_recognised_from_a_few_windows_even_after_a_slow_first_
     assert fit_latency(samples, 20).model.knee <= 2
 
 
+def test_windows_that_swap_places_on_the_way_do_not_overturn_a_stated_knee():
+    alone = LatencySample(1.0, 20, 1, 1, 1, 20, 0)
+    overtaking, overtaken = LatencySample(1.0, 20, 2, 2, 2, 20, 0), LatencySample(2.0, 20, 1, 1, 1.5, 20, 1)
+    assert fit_latency(20 * [alone, alone, overtaking, overtaken], 20, stated_knee=1).model.knee == 1
+    first, beside_it = LatencySample(1.0, 20, 1, 2, 2, 20, 1), LatencySample(1.0, 20, 2, 1, 2, 20, 0)
+    assert fit_latency(20 * [alone, alone, first, beside_it], 20, stated_knee=1).model.knee > 1
+
+
 @pytest.mark.parametrize("knee", [1, 6, float("inf")])
 def test_the_fit_and_the_model_state_one_formula(knee):
     model = LatencyModel(0.1, 0.01, 0.002, 0.04, knee)
