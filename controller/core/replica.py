@@ -59,7 +59,9 @@ class Replica:
 
     def state_knee(self, windows: int | None) -> None:
         """Take the backend's word for how many windows it runs at once, until a fit shows more."""
-        self._stated_knee = windows or math.inf
+        knee = windows or math.inf
+        if knee != self._stated_knee:
+            self._stated_knee, self._runs_more_than_stated = knee, False
 
     def reconfigure(self, settings: Settings) -> None:
         self._settings = settings
@@ -144,6 +146,7 @@ class Replica:
         stated = math.inf if self._runs_more_than_stated else self._stated_knee
         fit = fit_latency(self.recent.samples, self.mean_tokens, stated)
         self.model = fit.model
+        # It stays doubted: believing too low a count again would cost throughput until the next proof.
         self._runs_more_than_stated |= fit.model.knee > self._stated_knee
         if self._settings.in_flight is None and not self._company.heavy:
             self._learned.retune(fit, hurry)

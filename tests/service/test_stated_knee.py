@@ -34,3 +34,19 @@ async def test_a_wrong_count_gives_way_to_the_true_one(stated):
         await asyncio.sleep(40)
         assert await rate_per_s(done, 40) > 0.95 * 8 / 0.4
         assert replica.settled_limit < 16
+
+
+@virtually
+async def test_a_corrected_count_is_believed_again():
+    server = Server(SlotsModel(4, 0.4, 0.0))
+    server.parallel_windows = 1
+    async with dispatching(server) as dispatcher:
+        (replica,) = dispatcher.scheduler.replicas
+        async with crowd(through(dispatcher), 20):
+            await asyncio.sleep(40)
+        assert replica.model.knee > 1
+        server.parallel_windows = 4
+        # A lone client shows no knee, so once its windows are all that is remembered, only the count can.
+        async with crowd(through(dispatcher), 1):
+            await asyncio.sleep(120)
+        assert replica.model.knee == 4

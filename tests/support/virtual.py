@@ -7,7 +7,7 @@ import random
 import selectors
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -169,6 +169,7 @@ class Connection:
             await asyncio.sleep(_PROBE_TIMEOUT_S)
         if self.server.state in ("down", "frozen"):
             raise BackendUnavailableError("It does not answer.")
+        self.capabilities = replace(self.capabilities, parallel_windows=self.server.parallel_windows)
 
     async def served(self):
         return self.server.served if self._counts else None
