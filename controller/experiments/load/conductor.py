@@ -83,7 +83,7 @@ class Conductor:
             if not self.players:
                 raise ScenarioError("No worker is connected.")
             self._nodes = self._await_all("joined")
-            self._writer = RowWriter(Path(self._options.rows))
+            self._writer = _open_rows(self._options.rows)
             for (rate, scenario), schedule in zip(rounds, schedules, strict=True):
                 self._rounds.append((scenario.name + (f" at {rate:g}/s" if rate else ""), scenario, []))
                 self._play(rate, schedule)
@@ -127,6 +127,13 @@ class Conductor:
             present = {node.id for node in self._runner.clients.all if node.state != STATE_MISSING}
             if len(present) < self.players or not present >= set(self._nodes):
                 raise ScenarioError("A worker was lost with its share of the load, so the run is void.")
+
+
+def _open_rows(path: str) -> RowWriter:
+    try:
+        return RowWriter(Path(path))
+    except OSError as error:
+        raise ScenarioError(f"--rows: cannot write {path}: {error.strerror}") from None
 
 
 def _report(rounds: list[tuple[str, Scenario, list[Row]]], path: str) -> None:

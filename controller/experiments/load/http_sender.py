@@ -11,7 +11,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import BadStatusLine, HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import urlsplit
 
 from controller.core.traits import Task
@@ -143,4 +143,6 @@ def _error_in(body: dict[str, object]) -> str:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, BadStatusLine) and not isinstance(error, ConnectionError):
+        return "the reply is not HTTP/1: if that is a gRPC port, use grpc://"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

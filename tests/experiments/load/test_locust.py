@@ -1,6 +1,8 @@
 """Real Locust against the real daemon and real Triton. The rows are checked, not their timing."""
 
 import socket
+import socketserver
+import threading
 
 import pytest
 
@@ -110,3 +112,31 @@ def test_a_server_that_is_not_there_is_named_and_earlier_rows_are_kept(play, tmp
         with pytest.raises(ScenarioError, match=r"Cannot connect to .* refused"):
             play(f"http://127.0.0.1:{silent.getsockname()[1]}")
     assert (tmp_path / "rows.csv").read_text() == "earlier"
+
+
+class Http2Greeting(socketserver.StreamRequestHandler):
+    """Triton greets likewise, but then resets the connection, which may arrive first."""
+
+    def handle(self):
+        if self.rfile.readline():
+            self.wfile.write(bytes.fromhex("000000040000000000"))  # an empty SETTINGS frame
+            self.connection.shutdown(socket.SHUT_WR)
+            self.rfile.read()
+
+
+def test_http_to_a_grpc_port_advises_the_other_scheme(play, tmp_path):
+    (tmp_path / "trace.csv").write_text("time_s,duration_s\n0,1\n")
+    with socketserver.TCPServer(("127.0.0.1", 0), Http2Greeting) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            (row,) = play(f"http://127.0.0.1:{server.server_address[1]}", arrivals=tmp_path / "trace.csv")
+        finally:
+            server.shutdown()
+    assert row.outcome == "failed"
+    assert "use grpc://" in row.error
+
+
+def test_rows_that_cannot_be_written_name_the_option(play, triton, tmp_path):
+    (tmp_path / "rows.csv").mkdir()
+    with pytest.raises(ScenarioError, match=r"--rows: cannot write .*rows\.csv: Is a directory"):
+        play(f"grpc://{triton.address}")
