@@ -140,9 +140,10 @@ async def test_english_only_layout(tmp_path, own_model_cache):
             assert (backend.capabilities.languages, backend.capabilities.translates) == ({"en"}, False)
             reply = await backend.transcribe(WindowQuery(HELLO, want_words=True))
     # These weights were never trained without a language token, and stumble on the first word.
-    # How they do, even into how many words, depends on the CPU's int8 kernels.
+    # It comes out as one word or two, depending on the CPU's int8 kernels.
     assert plain_words(reply.text).endswith(HELLO_WORDS.removeprefix("hello"))
     assert (reply.language, [word.text.strip() for word in reply.words]) == ("en", reply.text.split())
+    assert len(reply.words) in (13, 14)
 
     (tmp_path / "english" / "model.safetensors").write_text("version: a pointer that Git LFS left here")
     with pytest.raises(EmbeddedTritonError, match="Git LFS"), embedded_whisper(str(tmp_path / "english")):
