@@ -1,6 +1,7 @@
 """One backend as the core sees it: what it is running, how fast it is, and how much more it may take."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -115,6 +116,7 @@ class Replica:
         self._settings = settings
         self._meter = Meter() if learns else None
         self._external = ExternalLoad()
+        self._counts: deque[tuple[int, int, int]] = deque(maxlen=5)
         self._others = 0.0  # windows that other senders have in flight
         self._dispatched = self._since_fit = 0
         self._stated_knee = math.inf
@@ -217,6 +219,10 @@ class Replica:
         if self._external.crowding == 1:
             self._others = 0.0
         self._update()
+
+    def count_windows(self, running: int, waiting: int) -> None:
+        """Take the engine's own count of the windows that it runs, and of those that wait inside it."""
+        self._counts.append((running, waiting, len(self.running)))
 
     def refit(self, latency_cap: LatencyCap | None) -> None:
         self._since_fit, self.fitted = 0, True
