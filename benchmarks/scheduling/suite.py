@@ -52,7 +52,12 @@ def _between(rng: random.Random, least: float, most: float) -> float:
 
 
 def draw_engine(rng: random.Random) -> EngineModel:
-    if rng.random() < 0.35:
+    kind = rng.choice(["slots", "batching", "current"])
+    if kind == "current":  # about 30 to 120 clips a second, with batched encoders and knees of 32 or more
+        start_s = _between(rng, 0.004, 0.015)
+        times_s = _between(rng, 0.003, 0.008), start_s / 22 * rng.uniform(0.5, 1.5), start_s
+        return BatchingModel(*times_s, max_batch=rng.choice([64, 128, 256]), max_starts=rng.choice([4, 8, 16]))
+    if kind == "slots":
         return SlotsModel(rng.choice([1, 2, 3, 4, 8]), _between(rng, 0.08, 0.5), _between(rng, 0.003, 0.012))
     times_s = _between(rng, 0.0015, 0.012), _between(rng, 0.00005, 0.0006), _between(rng, 0.005, 0.05)
     return BatchingModel(*times_s, max_batch=rng.choice([16, 32, 64, 256]))

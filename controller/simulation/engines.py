@@ -54,14 +54,15 @@ class Engine(ABC):
 
 @dataclass(frozen=True, slots=True)
 class BatchingModel:
-    """Continuous batching. A step starts at most one waiting window and gives each running one a token."""
+    """Continuous batching. A step starts some waiting windows, and gives each running one a token."""
 
     step_s: float
     step_per_window_s: float  # added to a step for each running window
-    start_s: float  # added to a step that starts a window: the encoder pass
+    start_s: float  # added to a step for each window that it starts: the encoder pass
     max_batch: int = 256
     noise: float = 0.1  # standard deviation of engine times, as a share of them
     network_s: float = 0.002  # there and back
+    max_starts: int = 1  # in one step; more where the encoder is batched
     kind: Literal["batching"] = "batching"
 
     def start(self, rng: random.Random) -> Engine:
@@ -117,7 +118,7 @@ class _BatchingEngine(Engine):
 
     def _begin_stride(self, now: float) -> None:
         model, running = self._model, self._running
-        starts = bool(self._waiting) and len(running) < model.max_batch
+        starts = min(len(self._waiting), model.max_starts, model.max_batch - len(running))
         if not starts and not running:
             self.next_event_s, self._stride_steps = math.inf, 0
             return
@@ -126,7 +127,7 @@ class _BatchingEngine(Engine):
         self._stride_steps = 1 if starts else int(running[0][0]) - self._step
         self._step += self._stride_steps
         self.next_event_s = now + self._stride_steps * self._step_s
-        if starts:
+        for _ in range(starts):
             key, tokens = self._waiting.popleft()
             heapq.heappush(
                 running, (self._step + tokens, next(self._serial), Finished(key, self.next_event_s))
