@@ -11,7 +11,7 @@ import numpy as np
 from controller.capacity.engine_fit import LEAST_WINDOWS, TracedEngine, fit_engine
 from controller.capacity.replay import Replay, observed
 from controller.capacity.scenario import load_engine
-from controller.capacity.summary import Result
+from controller.capacity.summary import Result, objectives_json
 from controller.core.request import REFUSALS, WINDOW_AUDIO_S
 from controller.core.settings import Settings
 from controller.core.slo import BUILT_IN_OBJECTIVES, Objective
@@ -23,7 +23,7 @@ from controller.traces import reshaping
 from controller.traces.format import Table, Traffic, ended_as
 from controller.traces.reading import Columns, read_traffic
 
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 MOST_REPLICAS = 512
 
 _SATURATING_WINDOWS = 2000
@@ -42,8 +42,16 @@ class Search:
         return {
             "replicas": self.needed,
             "replicas_with_one_down": self.needed and self.needed + 1,
-            "tried": [{"replicas": replicas, **result.as_json()} for replicas, result in self.tried.items()],
+            "tried": [_summary_json(replicas, result) for replicas, result in self.tried.items()],
         }
+
+
+def _summary_json(replicas: int, result: Result) -> dict[str, object]:
+    return {
+        "replicas": replicas,
+        **result.figures,
+        "objectives": objectives_json(result.objectives, result.runs),
+    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +94,7 @@ class CapacityPlan:
             },
             "columns": self.columns.used,
             "modelled_engine": {"source": self.engine_source, **asdict(self.engine)},
-            "recorded": self.recorded and {"replicas": self.recorded_replicas, **self.recorded.as_json()},
+            "recorded": self.recorded and _summary_json(self.recorded_replicas, self.recorded),
             "needs": [
                 {
                     "growth": need.growth,

@@ -36,11 +36,19 @@ class Summary:
 
     def as_json(self) -> dict[str, object]:
         figures = {name: None if math.isnan(value) else value for name, value in _figures(self).items()}
-        objectives = {
-            each.objective.name: {"requests": each.requests, "on_time": each.on_time, "holds": each.holds}
-            for each in self.objectives
+        return {**figures, "objectives": objectives_json(self.objectives)}
+
+
+def objectives_json(attainments: Sequence[Attainment], runs: int = 1) -> dict[str, object]:
+    """By name. `requests` are those of one run."""
+    return {
+        each.objective.name: {
+            "requests": round(each.requests / runs),
+            "on_time": each.on_time,
+            "holds": each.holds,
         }
-        return {**figures, "objectives": objectives}
+        for each in attainments
+    }
 
 
 def summarise(
@@ -101,8 +109,13 @@ class Result:
     objectives: list[Attainment]  # over all the runs
     runs: int
 
+    @property
+    def figures(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("p50_s", "p95_s", "p99_s", "refused")}
+
     def as_json(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in ("p50_s", "p95_s", "p99_s", "refused")} | {
+        """As /status shows it, where objectives are a list."""
+        return self.figures | {
             "objectives": [
                 {
                     "name": each.objective.name,

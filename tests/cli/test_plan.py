@@ -57,7 +57,7 @@ def test_a_recorded_trace_is_enough_to_plan_from(plan, tmp_path):
     assert counts[0] < counts[1] < counts[3] and counts[0] <= counts[2] < counts[3]
     assert f"as traced {counts[0]} {counts[1]} with one down {counts[0] + 1} {counts[1] + 1}" in result.said
     for search in (traced["round_robin"], doubled["with_shortcue"]):
-        held = {each["replicas"]: all(o["holds"] for o in each["objectives"]) for each in search["tried"]}
+        held = {it["replicas"]: all(o["holds"] for o in it["objectives"].values()) for it in search["tried"]}
         assert held[search["replicas"]] and not held.get(search["replicas"] - 1, search["replicas"] > 1)
     assert "[/red]$x^$" in result.stdout
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
@@ -102,7 +102,13 @@ def test_an_objective_that_no_count_meets_is_explained_and_the_others_are_planne
     assert result.exit_code == 1
     assert "even alone on an idle replica, only 0.0% of its requests are on time" in result.said
     assert "Objective 'none' covers no request" in result.said
-    assert result.found["needs"][0]["with_shortcue"]["replicas"] == 1
+    search = result.found["needs"][0]["with_shortcue"]
+    assert (result.found["version"], search["replicas"]) == (2, 1)
+    assert search["tried"][0]["objectives"] == {
+        "[/red]$x^$": {"requests": 40, "on_time": 0.0, "holds": False},
+        "all": {"requests": 40, "on_time": 1.0, "holds": True},
+        "none": {"requests": 0, "on_time": None, "holds": True},
+    }
 
 
 def test_a_policy_that_refuses_too_much_is_named_as_the_cause(plan):
