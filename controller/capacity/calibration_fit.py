@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cache, partial
 from itertools import cycle, islice
-from statistics import fmean
+from statistics import fmean, linear_regression
 
 import numpy as np
 from numpy.typing import NDArray
@@ -220,7 +220,8 @@ def _simpler_first(simpler: EngineFit, richer: EngineFit) -> list[EngineFit]:
 def _lone_line(lightest: Sequence[Point]) -> tuple[float, float]:
     """A first guess at the fixed time and the time for each token."""
     _, tokens, latencies_s = zip(*(sample for point in lightest for sample in point.samples), strict=True)
-    fixed_s, per_token_s = np.linalg.lstsq([(1, each) for each in tokens], latencies_s, rcond=None)[0]
+    is_level = len(set(tokens)) == 1
+    per_token_s, fixed_s = (0.0, fmean(latencies_s)) if is_level else linear_regression(tokens, latencies_s)
     least_s = fmean(latencies_s) / 20
     return max(fixed_s, least_s), max(per_token_s, least_s / max(1, fmean(tokens)))
 

@@ -9,11 +9,15 @@ how many others. Its time in service is then linear in the model's times:
 That regression finds K and the times. It is exact for blocking instances, but not for a batch, whose
 starts queue too. So each candidate is then tuned and judged by replaying the same windows on the
 simulator's own engine. The replicas are taken to be alike.
+
+A solver that fails leaves a rough guess in place. Every model is judged by replay, so that shows as a
+large error, of which the commands warn.
 """
 
 import math
 import random
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Literal, NamedTuple
@@ -43,6 +47,7 @@ _NUDGE, _LEAST_SHARE = 0.02, 1e-4  # of a time's scale
 _NETWORK_DOUBT = 2.0
 _BATCH_HEADROOM = 3  # a batch is trusted to grow to this many times the largest that was seen
 _MOST_NOISE = 0.5
+_SOLVER_ERRORS = (RuntimeError, ValueError)  # no convergence; a singular or non-finite matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,17 +121,21 @@ def tune(
     def model(variables: _Floats) -> EngineModel:
         return build(*((variables - 1) * scales_s).tolist())
 
-    found = least_squares(
-        lambda variables: errors(model(variables)),
-        1 + np.maximum(guess_s / scales_s, _NUDGE),
-        bounds=(1 + _LEAST_SHARE, np.inf),
-        jac="3-point",
-        diff_step=_NUDGE,
-        loss=loss,
-        f_scale=_OUTLIER,
-        ftol=1e-3,
-        max_nfev=_MOST_STEPS,
-    )
+    start = 1 + np.maximum(guess_s / scales_s, _NUDGE)
+    try:
+        found = least_squares(
+            lambda variables: errors(model(variables)),
+            start,
+            bounds=(1 + _LEAST_SHARE, np.inf),
+            jac="3-point",
+            diff_step=_NUDGE,
+            loss=loss,
+            f_scale=_OUTLIER,
+            ftol=1e-3,
+            max_nfev=_MOST_STEPS,
+        )
+    except _SOLVER_ERRORS:
+        return model(start), errors(model(start))
     return model(found.x), found.fun
 
 
@@ -206,15 +215,16 @@ def _regress(sample: _Sample, count: int, *, batching: bool) -> _Line:
         design = np.column_stack([travelled, np.ones(len(tokens)), tokens])
     design, service_s, latency_s = design[scored], service_s[scored], latency_s[scored]
 
-    weights = 1 / latency_s
+    scales_s = max(np.median(service_s), 1e-3) / np.maximum(design.mean(axis=0), 1.0)
+    times_s, weights = scales_s / len(scales_s), 1 / latency_s
     for _ in range(2):
-        times_s = nnls(design * weights[:, np.newaxis], service_s * weights, maxiter=200)[0]
+        with suppress(*_SOLVER_ERRORS):
+            times_s = nnls(design * weights[:, np.newaxis], service_s * weights, maxiter=200)[0]
         errors_s = service_s - design @ times_s
         weights = 1 / latency_s / np.hypot(1, errors_s / latency_s / _OUTLIER)
     scatter = np.median(np.abs(errors_s) / np.maximum(design @ times_s, _LEAST_TIME_S))
     if not batching and travelled.all():  # nothing tells the network's time from the engine's
         times_s[:2] = 0.0, times_s[:2].sum()
-    scales_s = max(np.median(service_s), 1e-3) / np.maximum(design.mean(axis=0), 1.0)
     return _Line(times_s, scales_s, design @ times_s, _size(errors_s / latency_s), float(scatter))
 
 

@@ -1,10 +1,14 @@
 import pytest
+from numpy.linalg import LinAlgError
 
+from controller.capacity import engine_fit
+from controller.capacity.calibration_fit import Calibration
+from controller.capacity.calibration_sweep import Point, Sample
 from controller.capacity.engine_fit import fit_engine
 from controller.core.orders import OrderName
 from controller.core.settings import Settings
 from controller.simulation.engines import BatchingModel, SlotsModel
-from controller.traces.format import Traffic
+from controller.traces.format import Traffic, WindowRow
 from tests.support.traced import Recording, poisson
 
 BATCH = BatchingModel(0.004, 0.001, 0.06)
@@ -40,3 +44,26 @@ def test_a_few_windows_that_hung_do_not_bend_the_fit():
     windows["latency_s"][-3:] = 30
     model = fit_engine(windows).model
     assert model.network_s + model.fixed_s + 20 * model.per_token_s == pytest.approx(0.4, rel=0.05)
+
+
+def break_solver(monkeypatch, name, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(engine_fit, name, fail)
+
+
+@pytest.mark.parametrize(("solver", "error"), [("nnls", RuntimeError), ("least_squares", LinAlgError)])
+def test_when_one_solver_fails_the_other_finds_the_times(monkeypatch, solver, error):
+    break_solver(monkeypatch, solver, error)
+    windows = [WindowRow(2.5 * number, 5, number, 0.2 + 0.01 * number, "a") for number in range(40)]
+    model = fit_engine(Traffic.of([], windows).windows).model
+    assert model.network_s + model.fixed_s + 20 * model.per_token_s == pytest.approx(0.4, rel=0.05)
+
+
+def test_a_calibration_whose_solver_fails_on_clips_all_alike_ends_with_cautions(monkeypatch):
+    break_solver(monkeypatch, "least_squares", ValueError)
+    level = [Point(1, audio_s, (Sample(audio_s or 3, 0, 0.5),) * 6) for audio_s in (3, 10, None)]
+    calibration = Calibration([level])
+    assert calibration.best.model.fixed_s == pytest.approx(0.5)
+    assert "each token is a guess" in " ".join(calibration.cautions())
