@@ -7,6 +7,10 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from multiprocessing.shared_memory import ShareableList
+from operator import setitem
+from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -16,7 +20,7 @@ from controller.capacity.summary import Summary, median_summary, summarise
 from controller.control.loop import Decision, VirtualLoop
 from controller.core.orders import OrderName
 from controller.core.replicas import ReplicaProfile
-from controller.core.request import Request
+from controller.core.request import WINDOW_AUDIO_S, Request
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.simulation.driver import Simulation
@@ -29,6 +33,7 @@ SETUPS = (DIRECT, *(order.value for order in OrderName), ADAPTIVE)
 
 _NO_BOUND = 10**9
 _TIMELINE_POINTS = 500
+_STRIDE_PAST_TIMELINE = 1.05
 
 
 class Moment(NamedTuple):
@@ -60,7 +65,10 @@ def settings_for(setup: str, settings: Settings) -> Settings:
     return replace(settings, observing=False, pinned_order=None if setup == ADAPTIVE else OrderName(setup))
 
 
-def run_trial(scenario: Scenario, setup: str, seed: int) -> Trial:
+def run_trial(
+    scenario: Scenario, setup: str, seed: int, on_progress: Callable[[float], None] = lambda _: None
+) -> Trial:
+    """`on_progress` is told the share of the windows that have been served."""
     workload = draw_workload(scenario, seed)
     scheduler = Scheduler(settings_for(setup, scenario.settings), [ReplicaProfile()], learns=setup != DIRECT)
     loop = None if setup == DIRECT else VirtualLoop(scheduler)
@@ -71,13 +79,17 @@ def run_trial(scenario: Scenario, setup: str, seed: int) -> Trial:
     (replica,) = scheduler.replicas
     replica.state_knee(getattr(scenario.engine, "slots", None))  # as Triton states its instances
     step_s = max(0.1, workload.arrivals[-1].at_s / _TIMELINE_POINTS)
-    while not simulation.finished and len(timeline) < 10 * _TIMELINE_POINTS:
-        at_s = step_s * (len(timeline) + 1)
+    at_s, windows = 0.0, sum(math.ceil(each.audio_s / WINDOW_AUDIO_S) for each in workload.arrivals)
+    while not simulation.finished and at_s < math.inf:
+        has_room = len(timeline) < 10 * _TIMELINE_POINTS
+        at_s = step_s * (len(timeline) + 1) if has_room else _STRIDE_PAST_TIMELINE * at_s
         simulation.run(at_s)
-        timeline.append(
-            Moment(at_s, len(scheduler.queue), len(replica.running), replica.limit, scheduler.order)
-        )
-    simulation.run(math.inf)
+        on_progress(len(simulation.service_s) / windows)
+        if has_room:
+            timeline.append(
+                Moment(at_s, len(scheduler.queue), len(replica.running), replica.limit, scheduler.order)
+            )
+    on_progress(1.0)  # the rest were refused
 
     scored = [request for request, counts in zip(simulation.requests, workload.scored, strict=True) if counts]
     began = simulation.first_token_s
@@ -125,19 +137,30 @@ def compare(
     setups: Sequence[str],
     seeds: Sequence[int],
     jobs: int | None,
-    progress: Callable[[str], None],
+    progress: Callable[[str, Callable[[], float]], None],
 ) -> Comparison:
+    """`progress` is given a text, and a function that tells the share of the work that is done."""
     draw_workload(scenario, seeds[0])  # so that a mistake is reported before any process is started
-    calls = [(scenario, setup, seed, seed == seeds[0]) for seed in seeds for setup in setups]
+    runs = [(setup, seed) for seed in seeds for setup in setups]
     trials: dict[str, list[Trial]] = {setup: [] for setup in setups}
-    for done, (call, trial) in enumerate(zip(calls, spread(_trial, calls, jobs), strict=True), 1):
-        trials[call[1]].append(trial)
-        progress(f"Simulating: {done} of {len(calls)} runs done")
+    shares = ShareableList([0.0] * len(runs))  # each run writes its own, from whichever process has it
+    try:
+        progress(f"Simulating {len(runs)} runs", lambda: fmean(shares[place] for place in range(len(runs))))
+        calls = [
+            (scenario, setup, seed, seed == seeds[0], partial(setitem, shares, place))
+            for place, (setup, seed) in enumerate(runs)
+        ]
+        for (setup, _), trial in zip(runs, spread(_trial, calls, jobs), strict=True):
+            trials[setup].append(trial)
+    finally:
+        shares.shm.unlink()
     return Comparison(scenario, seeds, trials)
 
 
-def _trial(scenario: Scenario, setup: str, seed: int, in_full: bool) -> Trial:
-    trial = run_trial(scenario, setup, seed)
+def _trial(
+    scenario: Scenario, setup: str, seed: int, in_full: bool, on_progress: Callable[[float], None]
+) -> Trial:
+    trial = run_trial(scenario, setup, seed, on_progress)
     return trial if in_full else replace(trial, requests=(), timeline=(), decisions=())
 
 

@@ -1,15 +1,12 @@
 """`shortcue plan`: capacity from real traffic."""
 
 import json
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from controller.cli import scenario_options as options
-
-_PLAIN_PROGRESS_EVERY_S = 15.0
 
 
 def plan(
@@ -41,22 +38,12 @@ def plan(
     ] = None,
 ) -> None:
     """Find how many replicas hold the objectives on a trace, with shortcue and without."""
-    from rich.console import Console
     from threadpoolctl import threadpool_limits
 
     from controller.capacity.plan import make_plan
+    from controller.capacity.progress import Progress
     from controller.capacity.tables import print_plan
     from controller.policy import load_policy
-
-    status, said_s = Console(stderr=True).status("Planning"), time.monotonic()
-
-    def progress(text: str) -> None:
-        """A spinner on a terminal, and elsewhere a line now and then."""
-        nonlocal said_s
-        status.update(text)
-        if not status.console.is_terminal and time.monotonic() > said_s + _PLAIN_PROGRESS_EVERY_S:
-            said_s = time.monotonic()
-            status.console.print(text)
 
     columns = options.chosen_columns(column_names)
     options.check_outputs(json_path, chart)
@@ -65,8 +52,8 @@ def plan(
     with options.explaining_mistakes():
         settings = load_policy(policy).settings()
         # The fits are tiny, and BLAS threads would only fight for the cores.
-        with status, threadpool_limits(1):
-            found = make_plan(trace, settings, engine, growth, sample, progress, columns)
+        with Progress() as progress, threadpool_limits(1):
+            found = make_plan(trace, settings, engine, growth, sample, progress.begin, columns)
         print_plan(found)
         if json_path:
             json_path.write_text(json.dumps(found.as_json(), indent=2) + "\n", encoding="utf-8")

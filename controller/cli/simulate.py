@@ -31,8 +31,7 @@ def simulate(
     column_names: options.ColumnNames = None,
 ) -> None:
     """Compare the orders on a modelled engine, with the daemon's own scheduler."""
-    from rich.console import Console
-
+    from controller.capacity.progress import Progress
     from controller.capacity.scenario import changed_scenario
     from controller.capacity.simulate import DIRECT, SETUPS, compare
     from controller.capacity.tables import print_summaries
@@ -50,8 +49,8 @@ def simulate(
         if columns.used:
             typer.echo(f"Columns: {columns}")
         scenario = scenario.on(engine) if engine else scenario
-        with Console(stderr=True).status("Simulating") as status:
-            comparison = compare(scenario, setups, range(seed, seed + seeds), jobs, status.update)
+        with Progress() as progress:
+            comparison = compare(scenario, setups, range(seed, seed + seeds), jobs, progress.begin)
         print_summaries(comparison.title, comparison.medians)
         if json_path:
             results = comparison.as_json() | {"columns": columns.used}
