@@ -7,7 +7,6 @@ import asyncio
 import shlex
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,14 +14,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import rich.progress
-from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
 from controller.backends.embedded import EmbeddedTritonError, Tuning
 from controller.bench import report
 from controller.bench.accuracy import measure_accuracy, read_references
 from controller.bench.engine import Engine, EngineChoice
+from controller.bench.load.schedule import classes_by_tenant
 from controller.bench.loads import Load, RateSearch, Step, kept_up, steady_load
 from controller.bench.machine import peak_memory_bytes, this_machine
 from controller.bench.processes import BenchError, daemon_process
@@ -30,6 +26,7 @@ from controller.bench.record import Record, record_of
 from controller.bench.results import EngineResults, LoadFacts, Results
 from controller.bench.run import Setup, choose_setups, run_load
 from controller.capacity.calibration_sweep import CalibrationError, Speech, sample_files
+from controller.capacity.progress import Progress
 from controller.capacity.scenario import ScenarioError
 from controller.folders import shipped
 from controller.policy import Policy
@@ -40,50 +37,11 @@ _USUAL_SETUPS = ("direct", "fcfs", "sjf", "adaptive")
 _ANY_CAPACITY_PER_S = 10.0
 _FIRST_STEP_LOAD = 0.8  # of the engine's capacity
 _LEAST_STEP_REQUESTS = 20
-_LINE_EVERY_S = 15.0
 _SETTINGS = ("instances", "threads", "batch", "compute-type")
 _BATCHES = (1, 2, 4, 8)
 _COMPUTE_TYPES = {"cpu": ("int8", "float32"), "cuda": ("int8_float16", "float16")}
 
 Axes = dict[str, list[int | str]]  # a sweep's values by setting; none means the usual ones
-
-
-class Progress(rich.progress.Progress):
-    """A bar on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        super().__init__(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            disable=not console.is_terminal,
-        )
-        self._last_line_s = 0.0
-
-    def begin(self, task: str, requests: int | None = None) -> None:
-        self.clear()
-        self.add_task(task, total=requests)
-        self._log(task if requests is None else f"{task}: sending {requests:,} requests")
-
-    def count_ended(self, ended: int) -> None:
-        (task,) = self.tasks
-        self.update(task.id, completed=ended)
-        if time.monotonic() - self._last_line_s >= _LINE_EVERY_S:
-            self._log(f"{task.description}: {ended:,} of {task.total:,.0f} ended")
-
-    def clear(self) -> None:
-        for task_id in self.task_ids:
-            self.remove_task(task_id)
-
-    def _log(self, line: str) -> None:
-        self._last_line_s = time.monotonic()
-        if self.disable:
-            self.console.print(line)
 
 
 class Benchmark:
@@ -100,7 +58,7 @@ class Benchmark:
     ) -> None:
         """Reads all that the user gave, and starts nothing. Raises CalibrationError for the audio."""
         load.fit(_ANY_CAPACITY_PER_S)
-        load.draw()
+        classes_by_tenant(load.draw().arrivals)
         scenario = load.read().on(engine.modelled) if engine.modelled else load.read()
         self._setups = choose_setups(setups or (["adaptive"] if axes else _USUAL_SETUPS), scenario.policy)
         self._speech = Speech([load.audio] if load.audio else sample_files())
@@ -145,10 +103,11 @@ class Benchmark:
     def _measure(self, choice: EngineChoice, found: EngineResults) -> None:
         self.results.engines.append(found)
         with ExitStack() as stack:
+            self._progress.begin("Starting the engine")
             engine = Engine(choice, self._load, stack)
             found.facts, found.gpu_source = engine.facts, engine.gpu_source
             name = found.label if self._axes else engine.facts.name + " (modelled)" * engine.facts.modelled
-            self._progress.begin(f"{name}: measuring its capacity")
+            self._progress.announce(f"{name}: measuring its capacity")
             found.capacity = engine.measure_capacity(self._speech, self._load.read().durations_s)
             requests_per_s = found.capacity.windows_per_s / self._load.windows_a_request()
             if self.results.load is None:
@@ -170,9 +129,8 @@ class Benchmark:
                     self._search(found.searches[-1], setup, engine, requests_per_s)
 
     def _measured(self, finding: str) -> None:
-        self._progress.clear()
         report.save(self.results, self._page)
-        self._progress.console.print(finding)
+        self._progress.say(finding)
 
     def _label(self, found: EngineResults, setup: Setup) -> str:
         if not self._axes:
@@ -181,8 +139,14 @@ class Benchmark:
 
     def _send(self, load: Load, setup: Setup, engine: Engine, label: str, records: list[Record]) -> Record:
         """A run that is cut short is added to `records` too, before its cause is raised."""
-        self._progress.begin(label, len(load.draw().arrivals))
-        run = run_load(load, setup, engine, self._progress.count_ended)
+        requests, ended = len(load.draw().arrivals), 0
+
+        def count(so_far: int) -> None:
+            nonlocal ended
+            ended = so_far
+
+        self._progress.announce(f"{label}: sending {requests:,} requests", lambda: ended / requests)
+        run = run_load(load, setup, engine, count)
         record = record_of(run, label, self._load.read().settings.objectives, load.warm_up_ends_s())
         if record:
             records.append(record)
@@ -192,7 +156,7 @@ class Benchmark:
 
     def _score(self, engine: Engine, found: EngineResults, name: str, at_once: int) -> None:
         references = self._references
-        self._progress.begin(f"{name}: transcribing {len(references)} recordings for the word error rate")
+        self._progress.announce(f"{name}: transcribing {len(references)} recordings for the word error rate")
         base = self._load.read().policy
         # Only what decides the words is kept, so that no recording is refused for waiting.
         policy = Policy(version=VERSION, audio=base.audio, backend=base.backend, in_flight=at_once)

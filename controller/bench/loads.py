@@ -3,9 +3,9 @@
 The search for the highest rate that passes sends steady loads. It brackets that rate, then halves the gap.
 """
 
+import csv
 import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,9 +14,10 @@ from typing import Any
 
 import yaml
 
-from controller.bench.processes import locust_command
+from controller.bench.processes import locust_command, policy_document
 from controller.capacity.scenario import Phase, Scenario, Workload, changed_scenario, draw_workload
 from controller.core.request import WINDOW_AUDIO_S
+from controller.policy import Policy
 from controller.simulation.driver import Arrival
 from controller.traces.reading import Columns
 
@@ -70,7 +71,7 @@ class Load:
 
     def command(self, host: str, model: str, rows: Path) -> list[str]:
         flags = asdict(self)
-        del flags["is_fitted"], flags["policy"]  # Locust would only judge its printed summary by a policy
+        del flags["is_fitted"]
         return locust_command(host, rows=rows, model=model, stream=True, **flags)
 
     def fit(self, capacity_per_s: float) -> None:
@@ -84,22 +85,34 @@ class Load:
 
 
 def steady_load(like: Load, rate_per_s: float, span_s: float, folder: Path) -> Load:
-    """Poisson arrivals at one rate, with the lengths and languages of the scored requests of `like`."""
-    arrivals = like.scored_arrivals()
-    languages = dict(Counter(arrival.attributes.language or "en" for arrival in arrivals))
+    """Poisson arrivals at one rate, drawn from the scored requests of `like`."""
     phases = [_phase(span_s * _STEP_WARM_UP_SHARE, rate_per_s, False), _phase(span_s, rate_per_s, True)]
-    scenario, durations = folder / "step.yaml", folder / "durations.csv"
-    _write_scenario(scenario, [phase | {"languages": dict(languages)} for phase in phases])
-    durations.write_text("\n".join(["duration_s", *(str(each.audio_s) for each in arrivals)]), "utf-8")
-    return replace(like, scenario=str(scenario), rate=None, durations=durations, arrivals=None, columns=None)
+    scenario, trace = folder / "step.yaml", folder / "requests.csv"
+    _write_scenario(scenario, [phase | {"clips": "trace"} for phase in phases], like.read().policy)
+    with trace.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["offset_s", "audio_s", "task", "language", "tenant", "class"])
+        for at_s, audio_s, given, *_ in like.scored_arrivals():
+            writer.writerow(
+                [
+                    f"{at_s:.6f}",
+                    f"{audio_s:.6f}",
+                    given.task,
+                    given.language,
+                    given.tenant,
+                    given.request_class,
+                ]
+            )
+    return Load(str(scenario), like.seed, arrivals=trace, audio=like.audio)
 
 
 def _phase(span_s: float, rate_per_s: float, scored: bool) -> dict[str, Any]:
     return {"for": f"{span_s:.1f}s", "rate": _rounded(rate_per_s), "scored": scored}
 
 
-def _write_scenario(path: Path, phases: list[dict[str, Any]]) -> None:
-    path.write_text(yaml.safe_dump({"version": 1, "load": phases}), "utf-8")
+def _write_scenario(path: Path, phases: list[dict[str, Any]], policy: Policy | None = None) -> None:
+    document = {"version": 1, "policy": policy_document(policy) if policy else {}, "load": phases}
+    path.write_text(yaml.safe_dump(document), "utf-8")
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from controller.bench.load.options import TENANT_HEADER
 from controller.folders import shipped
 from controller.policy import Policy
 
@@ -105,6 +106,15 @@ def policy_document(policy: Policy) -> dict[str, Any]:
     return policy.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=_LEFT_OUT)
 
 
+def access_document(policy: Policy, classes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Lets each tenant ask for its `classes` with no key. As in a simulation, only its weight is kept."""
+    weights = policy.access.weights()
+    tenants = [
+        {"name": name, "weight": weights.get(name, 1), "classes": its} for name, its in classes.items()
+    ]
+    return {"tenant_header": TENANT_HEADER, "tenants": tenants}
+
+
 @dataclass(frozen=True, slots=True)
 class DaemonProcess:
     url: str
@@ -116,11 +126,17 @@ class DaemonProcess:
 
 
 @contextmanager
-def daemon_process(policy: Policy, triton: str, model: str) -> Iterator[DaemonProcess]:
-    """`shortcue serve` on a free loopback port, once it is ready. It starts with nothing learned."""
+def daemon_process(
+    policy: Policy, triton: str, model: str, classes: Mapping[str, Sequence[str]] | None = None
+) -> Iterator[DaemonProcess]:
+    """`shortcue serve` on a free loopback port, once it is ready. It starts with nothing learned.
+
+    `classes` are those that its load will ask for, by tenant.
+    """
+    document = policy_document(policy) | ({"access": access_document(policy, classes)} if classes else {})
     with tempfile.TemporaryDirectory(prefix="shortcue-bench-") as name:
         policy_path = Path(name, "policy.yaml")
-        policy_path.write_text(json.dumps(policy_document(policy), ensure_ascii=False), "utf-8")
+        policy_path.write_text(json.dumps(document, ensure_ascii=False), "utf-8")
         command = [sys.executable, "-P", "-m", "controller", "serve", "--port", "0", "--drain", "0"]
         command += ["--policy", str(policy_path), "--triton", triton, "--model", model]
         variables = os.environ | {"XDG_STATE_HOME": name}

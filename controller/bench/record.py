@@ -14,8 +14,8 @@ from controller.bench.load.rows import ALLOWED_LAG_S, Row, summarise_rows
 from controller.bench.machine import Usage, usage_of
 from controller.bench.processes import policy_document
 from controller.bench.run import QueueSample, Run
-from controller.capacity.summary import percentile
-from controller.core.slo import Attainment, Objective
+from controller.capacity.summary import latencies, percentile
+from controller.core.slo import Objective
 
 _LENGTH_EDGES_S = (0, 3, 5, 8, 12, 20, 30, 120, 600, math.inf)
 _LITTLE_ALLOWED_SHARE = 0.10
@@ -96,6 +96,7 @@ class ObjectiveResult:
     requests: int
     on_time_share: float | None
     holds: bool | None  # None: it covers no request of this load
+    latency_s: Distribution  # of those that completed
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +140,8 @@ class RequestTiming:
     audio_s: float
     outcome: str
     latency_s: float
+    tenant: str
+    request_class: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +207,7 @@ def record_of(run: Run, label: str, objectives: Sequence[Objective], warm_up_end
         first_text_s=Distribution.of(row.first_text_s for row in done),
         by_length=_by_length(scored),
         miss_rate=summarise_rows(scored, objectives).miss_rate,
-        objectives=[_objective_result(each.attainment(map(Row.request, scored))) for each in objectives],
+        objectives=[_objective_result(each, scored) for each in objectives],
         work=_throughput(run, [row for row in done if row.offset_s >= first.offset_s], to_s - from_s),
         queue=_queueing(run, scored, from_s, to_s),
         usage=usage_of([sample for sample in run.usage if from_s <= sample.unix_s <= to_s]),
@@ -212,13 +215,18 @@ def record_of(run: Run, label: str, objectives: Sequence[Objective], warm_up_end
         little=_littles_law(run),
         generator_lag_s=Distribution.of(row.lag_s for row in scored),
         timeline=_timeline(rows, run.queue),
-        requests=[RequestTiming(r.offset_s, r.scored, r.audio_s, r.outcome, r.latency_s) for r in rows],
+        requests=[
+            RequestTiming(r.offset_s, r.scored, r.audio_s, r.outcome, r.latency_s, r.tenant, r.request_class)
+            for r in rows
+        ],
     )
 
 
-def _objective_result(attainment: Attainment) -> ObjectiveResult:
-    holds = attainment.holds if attainment.requests else None
-    return ObjectiveResult(attainment.objective.name, attainment.requests, attainment.on_time, holds)
+def _objective_result(objective: Objective, rows: Sequence[Row]) -> ObjectiveResult:
+    covered = [request for request in map(Row.request, rows) if objective.missed_by(request) is not None]
+    found, latency_s = objective.attainment(covered), Distribution.of(latencies(covered))
+    holds = found.holds if covered else None
+    return ObjectiveResult(objective.name, found.requests, found.on_time, holds, latency_s)
 
 
 def _throughput(run: Run, done: Sequence[Row], span_s: float) -> Throughput:

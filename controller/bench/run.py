@@ -13,6 +13,7 @@ import psutil
 
 from controller.bench.engine import Engine
 from controller.bench.load.rows import Row, read_rows
+from controller.bench.load.schedule import classes_by_tenant
 from controller.bench.loads import Load
 from controller.bench.machine import UsageSample, sample_usage
 from controller.bench.processes import BenchError, DaemonProcess, daemon_process, running, why_failed
@@ -99,7 +100,8 @@ def run_load(load: Load, setup: Setup, engine: Engine, on_ended: Callable[[int],
         pids = {"engine": engine.pid} if engine.pid else {}
         daemon = None
         if setup.policy:
-            daemon = stack.enter_context(daemon_process(setup.policy, engine.address, engine.model))
+            classes = classes_by_tenant(load.draw().arrivals)
+            daemon = stack.enter_context(daemon_process(setup.policy, engine.address, engine.model, classes))
             pids["daemon"] = daemon.child.process.pid
         # By the model's own name, which no policy's `api.aliases` can take away.
         command = load.command(daemon.url if daemon else f"grpc://{engine.address}", engine.model, rows_path)

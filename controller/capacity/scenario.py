@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -27,6 +27,7 @@ from controller.policy.values import (
     Boolean,
     Count,
     Duration,
+    Name,
     Number,
     PositiveDuration,
     PositiveNumber,
@@ -57,6 +58,8 @@ DURATIONS_S: tuple[float, ...] = tuple(
     np.interp(np.linspace(0.025, 99.975, 2000), range(101), _PERCENTILES_S).round(3).tolist()
 )
 _WEIGHT_EXPONENTS = {"plain": 0, "long": 2, "short": -2}  # a clip is drawn with weight duration ** this
+_Clips = Literal["plain", "long", "short", "trace"]
+_UNNAMED = "default"  # as a tenant or a class
 
 
 class BatchingKeys(Section):
@@ -93,7 +96,12 @@ def load_engine(file_or_name: str) -> EngineModel:
     return model(**vars(file.batching or file.slots), noise=file.noise, network_s=file.network)
 
 
-class Phase(Section):
+class _Sender(Section):
+    tenant: Name = _UNNAMED
+    request_class: Name = Field(_UNNAMED, alias="class")
+
+
+class Phase(_Sender):
     """Poisson arrivals `for` a time or for so many `requests`; or a `trace`; or a `load` to `repeat`."""
 
     duration_s: PositiveDuration | None = Field(None, alias="for")
@@ -102,7 +110,8 @@ class Phase(Section):
     load: tuple[Phase, ...] = ()
     repeat: Count = 1
     rate: Annotated[Number, Field(ge=0)] | None = None
-    clips: Annotated[Literal["plain", "long", "short"], one_of(["plain", "long", "short"])] = "plain"
+    clips: Annotated[_Clips, one_of(get_args(_Clips))] = "plain"
+    durations: tuple[PositiveDuration, ...] = ()  # in place of the scenario's
     languages: dict[Language, PositiveNumber] = Field({"en": 1.0}, min_length=1)
     scored: Boolean = True
 
@@ -125,17 +134,20 @@ class Phase(Section):
         return self.repeat * max(1, own + sum(phase.size for phase in self.load))
 
 
-class Extra(Section):
-    """Recordings of one length beside the load: a `count` at random moments, or one `every` so often."""
+class Extra(_Sender):
+    """Recordings of one length beside the load: a `count` of them, or one `every` so often."""
 
     audio: PositiveDuration
     count: Count | None = None
+    at_s: Duration | None = Field(None, alias="at")  # when the whole `count` comes; None: each at random
     every: PositiveDuration | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if (self.count is None) == (self.every is None):
             raise ValueError("give either `count` or `every`")
+        if self.every and self.at_s is not None:
+            raise ValueError("`at` goes with `count`, not with `every`")
         return self
 
 
@@ -181,8 +193,8 @@ class Scenario:
         return replace(self, engine_name=Path(engine).stem, engine=load_engine(engine))
 
     def replaying(self, trace: Sequence[RequestRow]) -> Scenario:
-        """The same, with this trace in its `trace` phase, or else in place of its whole load."""
-        if any(phase.trace for phase in self.phases):
+        """The same, with this trace in the phases that ask for one, or else in place of its whole load."""
+        if any(phase.trace or phase.clips == "trace" for phase in self.phases):
             return replace(self, trace=trace)
         return replace(self, trace=trace, phases=(Phase.model_validate({"trace": True}),), besides=())
 
@@ -233,7 +245,8 @@ def changed_scenario(
         other = load_policy(policy)
         scenario = replace(scenario, policy=other, settings=other.settings())
     if durations:
-        scenario = replace(scenario, durations_s=read_durations(durations, columns))
+        phases = tuple(phase.model_copy(update={"durations": ()}) for phase in scenario.phases)
+        scenario = replace(scenario, phases=phases, durations_s=read_durations(durations, columns))
         columns = columns.without("audio")  # that title was this file's
     if arrivals:
         scenario = scenario.replaying(read_arrivals(arrivals, columns))
@@ -259,19 +272,24 @@ def draw_workload(scenario: Scenario, seed: int) -> Workload:
     if sum(phase.size / phase.repeat for phase in scenario.phases) > MOST_REQUESTS:
         raise ScenarioError(f"scenario {scenario.name!r} makes over {MOST_REQUESTS:,} requests at this rate")
     rng, shared_attributes = random.Random(f"workload {seed}"), cache(Attributes)
-    cumulative_weights = {
-        clips: list(itertools.accumulate(audio_s**exponent for audio_s in scenario.durations_s))
-        for clips, exponent in _WEIGHT_EXPONENTS.items()
-    }
 
-    def arrival(start_s: float, phase: Phase, request: RequestRow) -> Arrival:
+    @cache
+    def lengths(own_s: tuple[float, ...], clips: _Clips) -> tuple[Sequence[float], list[float]]:
+        """With their cumulative weights."""
+        durations_s, exponent = own_s or scenario.durations_s, _WEIGHT_EXPONENTS.get(clips, 0)
+        return durations_s, list(itertools.accumulate(audio_s**exponent for audio_s in durations_s))
+
+    def arrival(start_s: float, phase: Phase, sender: _Sender, request: RequestRow) -> Arrival:
         """What the request leaves open is drawn."""
         audio_s, given, language = request.audio_s, request.attributes, request.attributes.language
         if math.isnan(audio_s):
-            (audio_s,) = rng.choices(scenario.durations_s, cum_weights=cumulative_weights[phase.clips])
+            durations_s, weights = lengths(phase.durations, phase.clips)
+            (audio_s,) = rng.choices(durations_s, cum_weights=weights)
         if language is None:
             (language,) = rng.choices(list(phase.languages), list(phase.languages.values()))
-        attributes = shared_attributes(given.task, language, given.tenant, given.request_class)
+        tenant = sender.tenant if given.tenant == _UNNAMED else given.tenant
+        request_class = sender.request_class if given.request_class == _UNNAMED else given.request_class
+        attributes = shared_attributes(given.task, language, tenant, request_class)
         # In LibriSpeech, a clip's multilingual tokens a second deviate by 30% at 2.5 s, and 14% at 16 s.
         speaking_rate = max(0.2, rng.gauss(1.0, 0.42 * max(1.0, audio_s) ** -0.4))
         tokens_per_s = scenario.kappa.get(language, DEFAULT_KAPPA) * speaking_rate
@@ -283,11 +301,13 @@ def draw_workload(scenario: Scenario, seed: int) -> Workload:
     start_s = 0.0
     for phase in scenario.phases:
         requests, span_s = _traced(phase, scenario) if phase.trace else _poisson(phase, rng)
-        drawn += [(arrival(start_s, phase, request), phase.scored) for request in requests]
+        if phase.clips == "trace" and not phase.trace:
+            requests = [rng.choice(_trace_of(scenario))._replace(at_s=each.at_s) for each in requests]
+        drawn += [(arrival(start_s, phase, phase, request), phase.scored) for request in requests]
         start_s += span_s
     for extra in scenario.besides:
         for at_s in _moments(extra, start_s, rng):
-            drawn.append((arrival(0.0, scenario.phases[0], RequestRow(at_s, extra.audio)), True))
+            drawn.append((arrival(0.0, scenario.phases[0], extra, RequestRow(at_s, extra.audio)), True))
     if not any(scored for _, scored in drawn):
         raise ScenarioError(f"scenario {scenario.name!r} makes no scored request with seed {seed}")
     drawn.sort(key=lambda pair: pair[0].at_s)
@@ -303,10 +323,14 @@ def _poisson(phase: Phase, rng: random.Random) -> tuple[Sequence[RequestRow], fl
     return requests, span_s or requests[-1].at_s
 
 
-def _traced(phase: Phase, scenario: Scenario) -> tuple[Sequence[RequestRow], float]:
-    trace = scenario.trace
-    if not trace:
+def _trace_of(scenario: Scenario) -> Sequence[RequestRow]:
+    if not scenario.trace:
         raise ScenarioError(f"scenario {scenario.name!r} replays a trace; give one with --arrivals FILE.csv")
+    return scenario.trace
+
+
+def _traced(phase: Phase, scenario: Scenario) -> tuple[Sequence[RequestRow], float]:
+    trace = _trace_of(scenario)
     span_s = trace[-1].at_s
     stretch = len(trace) / phase.rate / span_s if phase.rate and span_s else 1.0
     return [each._replace(at_s=each.at_s * stretch) for each in trace], span_s * stretch
@@ -314,6 +338,7 @@ def _traced(phase: Phase, scenario: Scenario) -> tuple[Sequence[RequestRow], flo
 
 def _moments(extra: Extra, span_s: float, rng: random.Random) -> Iterator[float]:
     if not extra.every:
-        return (rng.uniform(0, span_s) for _ in range(min(extra.count or 0, MOST_REQUESTS)))
+        count = min(extra.count or 0, MOST_REQUESTS)
+        return (rng.uniform(0, span_s) if extra.at_s is None else extra.at_s for _ in range(count))
     times_s = itertools.islice(itertools.count(extra.every / 2, extra.every), MOST_REQUESTS)
     return itertools.takewhile(lambda at_s: at_s < span_s, times_s)

@@ -50,8 +50,14 @@ def print_summaries(title: str, summaries: Mapping[str, Summary]) -> None:
         for setup, summary in summaries.items()
     ]
     print_table(title, (*header, "refused", "switches"), rows)
-    on_time = ((setup, *map(_verdict, summary.objectives)) for setup, summary in summaries.items())
-    print_table("Objectives", ("", *(_heading(each.objective) for each in first.objectives)), on_time)
+    print_objectives({setup: summary.objectives for setup, summary in summaries.items()})
+
+
+def print_objectives(attainments: Mapping[str, Sequence[Attainment]]) -> None:
+    """A row for each run, all of which have the same objectives."""
+    headings = (_heading(each.objective) for each in next(iter(attainments.values())))
+    rows = ((name, *map(_verdict, found)) for name, found in attainments.items())
+    print_table("Objectives", ("", *headings), rows)
 
 
 def seconds(value_s: float | None) -> str:

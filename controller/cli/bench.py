@@ -141,6 +141,7 @@ def bench(
         findings = report.findings(results)
         for caution in findings.cautions:
             typer.echo(caution, err=True)
+        report.print_objectives(results)
         searches = (f"{each.label}: highest rate {report.highest_rate(each)}" for each in results.searches)
         for line in filter(None, (findings.headline, *searches)):
             typer.echo(line)

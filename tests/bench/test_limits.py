@@ -38,12 +38,14 @@ def test_a_backlog_that_grows_fails_a_step_whatever_the_latencies(load, level):
     assert kept_up(stays, first_s=10) is level
 
 
-def test_a_step_has_the_lengths_and_languages_of_the_users_load(tmp_path):
+def test_a_step_has_the_requests_of_the_users_load(tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "version: 1\ndurations: [2s, 45s]\nload:\n  - {for: 9s, rate: 9, languages: {no: 1, hi: 1}}\n"
+        "besides: [{audio: 10min, count: 20, tenant: calls, class: batch}]"
     )
     arrivals, scored = steady_load(Load(str(tmp_path / "mine.yaml")), 50, 30, tmp_path).draw()
-    assert {each.audio_s for each in arrivals} == {2, 45}
+    kinds = {(each.audio_s, each.attributes.tenant, each.attributes.request_class) for each in arrivals}
+    assert kinds == {(2, "default", "default"), (45, "default", "default"), (600, "calls", "batch")}
     assert {each.attributes.language for each in arrivals} == {"no", "hi"}
     assert sum(scored) == pytest.approx(50 * 30, rel=0.1)
 

@@ -34,6 +34,16 @@ def test_the_page_gives_the_finding_and_says_what_is_modelled_or_not_known():
     assert cells(page, "GPU busy / peak memory") == ["none", "none"]
     assert cells(page, "L = λW") == ["holds", "holds"]
     assert 'class="cautions"' not in page
+    quick = re.findall(r"<td[^>]*>(.*?)</td>", page.partition("<h2>Objectives")[2].partition("</section>")[0])
+    assert quick[:4] + quick[7:10] == [
+        "120",
+        "0.0%",
+        "broken",
+        "4.00\N{NO-BREAK SPACE}s",
+        "120",
+        "100.0%",
+        "holds",
+    ]
 
 
 def test_the_page_needs_nothing_else_and_users_names_stay_text():

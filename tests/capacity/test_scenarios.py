@@ -60,6 +60,23 @@ def test_a_trace_is_needed_sped_up_or_taken_as_it_is():
         assert {(arrival.audio_s, arrival.attributes.language) for arrival in arrivals} == {(4.0, "de")}
 
 
+def test_phases_and_extras_have_their_own_lengths_tenants_and_classes_unless_a_trace_names_them(tmp_path):
+    (tmp_path / "night.yaml").write_text(
+        "version: 1\ndurations: [9s]\nload:\n"
+        "- {requests: 5, rate: 2, durations: [2s], tenant: app, class: command}\n"
+        "- {trace: true, tenant: web, class: live}\n"
+        "besides: [{audio: 10min, count: 3, at: 0s, class: batch}]"
+    )
+    trace = [RequestRow(0, attributes=Attributes(tenant="mine"))]
+    arrivals = draw_workload(load_scenario(str(tmp_path / "night.yaml")).replaying(trace), 0).arrivals
+    assert [(each.audio_s, each.attributes.tenant, each.attributes.request_class) for each in arrivals] == [
+        *[(600, "default", "batch")] * 3,
+        *[(2, "app", "command")] * 5,
+        (9, "mine", "live"),
+    ]
+    assert arrivals[2].at_s == 0
+
+
 def test_an_engine_file_is_found_beside_its_scenario(tmp_path):
     (tmp_path / "mine.yaml").write_text("version: 1\nslots: {count: 3, fixed: 0.2 s, per_token: 5ms}\n")
     (tmp_path / "load.yaml").write_text("version: 1\nengine: mine.yaml\nload:\n- {for: 1 min, rate: 2}\n")
@@ -74,6 +91,7 @@ def test_an_engine_file_is_found_beside_its_scenario(tmp_path):
         (load_scenario, "load:\n- {for: 60s, requests: 5, rate: 2}", "exactly one of"),
         (load_scenario, "load:\n- {for: 1000 h, rate: 100}", "more than 2,000,000"),
         (load_scenario, "engine: a10\nload:\n- {for: 1s, rate: 1}", "did you mean 'a100'"),
+        (load_scenario, "load: [{trace: true}]\nbesides: [{audio: 1s, every: 1s, at: 0s}]", "with `count`"),
         (load_engine, "noise: 0.1", "either a `batching` section or a `slots` section"),
     ],
 )

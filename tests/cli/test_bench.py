@@ -10,7 +10,15 @@ from typer.testing import CliRunner
 
 from controller.cli import app
 
-SCENARIO = "version: 1\nload:\n  - {requests: 4, rate: 20, scored: false}\n  - {requests: 20, rate: 20}\n"
+SCENARIO = """
+version: 1
+policy:
+  objectives: [{name: zoes, match: {tenant: Zoë, class: urgent}, within: 1h}]
+load:
+  - {requests: 4, rate: 20, scored: false}
+  - {requests: 13, rate: 20}
+  - {requests: 7, rate: 20, tenant: Zoë, class: urgent}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -48,13 +56,15 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
 
 @pytest.mark.triton
 def test_ctrl_c_keeps_the_runs_that_were_measured_and_leaves_nothing_behind(tmp_path):
-    (tmp_path / "short.yaml").write_text(SCENARIO)
+    (tmp_path / "short.yaml").write_text(SCENARIO, "utf-8")
     (tmp_path / "mine.yaml").write_text("{version: 1, order: sjf, api: {aliases: [ours]}}")
     (tmp_path / "temporary").mkdir()
     command = [sys.executable, "-m", "controller", "bench", "short.yaml", "--out", "a report.html"]
     command += ["--setup", "direct,mine.yaml,adaptive"]
     variables = os.environ | {"TMPDIR": str(tmp_path / "temporary")}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as bench:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=variables
+    ) as bench:
         said = ""
         while "adaptive: sending" not in said:
             said += (line := bench.stderr.readline())
@@ -62,6 +72,7 @@ def test_ctrl_c_keeps_the_runs_that_were_measured_and_leaves_nothing_behind(tmp_
         children = psutil.Process(bench.pid).children(recursive=True)
         bench.send_signal(signal.SIGINT)
         assert "Traceback" not in bench.stderr.read()
+        assert "direct 7 100.0% holds" in " ".join(bench.stdout.read().split())
     assert bench.returncode == 130
     assert children and not psutil.wait_procs(children, timeout=30)[1]
     assert not list((tmp_path / "temporary").iterdir())
@@ -73,6 +84,8 @@ def test_ctrl_c_keeps_the_runs_that_were_measured_and_leaves_nothing_behind(tmp_
     for run in (direct, sjf):
         assert run["warm_up_requests"] == 4
         assert run["latency_s"]["count"] == run["first_text_s"]["count"] == 20
+        (zoes,) = run["objectives"]
+        assert (zoes["requests"], zoes["latency_s"]["count"], zoes["holds"]) == (7, 7, True)
     assert direct["audio_s"] == sjf["audio_s"]
     assert 0 < sjf["work"]["inference_rtf"] < sjf["work"]["request_rtf"]
     assert {moment["order"] for moment in sjf["timeline"]} - {None} == {"sjf"}

@@ -55,14 +55,16 @@ async def _follow_master(target: Target, api_key: str) -> None:
             _tell("ready")
             if not await _next_message():
                 return
-            sending = rounds.create_task(_run_round(send, schedule, share["rate"], target.timeout_s))
+            sending = rounds.create_task(_run_round(send, schedule, share["rate"], target))
             share = await _next_message()
             sending.cancel()  # it is done already, unless the input has ended
 
 
-async def _run_round(send: Send, schedule: list[Planned], rate: float | None, timeout_s: float) -> None:
+async def _run_round(send: Send, schedule: list[Planned], rate: float | None, target: Target) -> None:
     async def request(planned: Planned, due_s: float) -> None:
         lag_s, known = time.monotonic() - due_s, planned._asdict()
+        timeout_s = target.timeout_for(planned)
+        del known["allowed_s"]
         row = Row(index=known.pop("number"), rate=rate, unix_s=time.time() - lag_s, lag_s=lag_s, **known)
         try:
             async with asyncio.timeout(timeout_s):

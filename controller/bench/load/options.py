@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from controller.bench.load.schedule import CODECS
+from controller.bench.load.schedule import CODECS, Planned
 from controller.capacity.scenario import Scenario, ScenarioError, changed_scenario
 from controller.client import base_url
 from controller.traces.reading import Columns
 
 DEFAULT_SCENARIO = "paper"
+TENANT_HEADER = "X-Tenant"
+
+_GRACE_S = 900.0
 
 
 def add_common_options(parser: Any) -> None:
@@ -50,7 +53,13 @@ def add_scenario_options(parser: Any) -> None:
         metavar="S[,S...]",
         help="Audio lengths that part Triton's priority levels.",
     )
-    add("--timeout", type=float, default=900.0, metavar="S", help="Give a request up after so many seconds.")
+    add(
+        "--timeout",
+        default="",
+        metavar="S",
+        help=f"Give a request up after so many seconds; if empty, {_GRACE_S:g} past its objectives.",
+    )
+    add("--tenant-header", default=TENANT_HEADER, metavar="NAME", help="The daemon's access.tenant_header.")
     add_common_options(parser)
 
 
@@ -61,21 +70,30 @@ class Target:
     url: str
     codecs: tuple[str, ...]
     priority_bounds_s: list[float]
-    timeout_s: float
+    timeout_s: float | None
     model: str
     audio: str
     stream: bool
+    tenant_header: str
 
     @property
     def is_triton(self) -> bool:
         return self.url.startswith("grpc://")
 
+    def timeout_for(self, planned: Planned) -> float:
+        return self.timeout_s or planned.allowed_s + _GRACE_S
+
     @classmethod
     def of(cls, host: str | None, options: Any) -> Self:
         url, codecs = _url(host), _codecs(options.codecs)
         bounds_s = sorted(_numbers("--priorities", options.priorities))
-        (timeout_s,) = _numbers("--timeout", str(options.timeout))
-        target = cls(url, codecs, bounds_s, timeout_s, options.model, options.audio, options.stream)
+        timeouts_s, header = _numbers("--timeout", str(options.timeout)), options.tenant_header
+        if len(timeouts_s) > 1:
+            raise ScenarioError(f"--timeout takes one number, not {options.timeout!r}.")
+        if not re.fullmatch(r"[A-Za-z0-9_-]+", header):
+            raise ScenarioError(f"--tenant-header takes a header's name, not {header!r}.")
+        timeout_s = next(iter(timeouts_s), None)
+        target = cls(url, codecs, bounds_s, timeout_s, options.model, options.audio, options.stream, header)
         if target.is_triton and target.codecs != ("wav",):
             raise ScenarioError("--codecs does not go with grpc://, since Triton takes only samples.")
         if bounds_s and not target.is_triton:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from controller.capacity.summary import Summary, summarise
 from controller.core.request import Attributes, Outcome, Request, Task
 from controller.core.slo import Objective
+from controller.traces.format import plain_text
 
 VERSION = 1
 STAGES = (  # as the daemon names them in Server-Timing
@@ -46,6 +47,8 @@ class Row:
     audio_s: float
     language: str = ""
     task: str = Task.TRANSCRIBE.value
+    tenant: str = "default"
+    request_class: str = "default"
     codec: str
     bytes: int = 0
     windows: int | None = None
@@ -73,13 +76,15 @@ class Row:
         return Request(
             self.offset_s,
             self.audio_s,
-            Attributes(Task(self.task), self.language),
+            Attributes(Task(self.task), self.language, self.tenant, self.request_class),
             outcome=Outcome.COMPLETED if self.outcome == "completed" else Outcome.FAILED,
             ended_s=self.ended_s,
         )
 
 
-_FIELDS = [each.name for each in fields(Row) if each.name != "stages_ms"]
+_FIELDS = [
+    "class" if each.name == "request_class" else each.name for each in fields(Row) if each.name != "stages_ms"
+]
 _COLUMNS = ("version", *_FIELDS, *(f"{stage}_ms" for stage in STAGES))
 _ROW = TypeAdapter(Row)
 
@@ -93,7 +98,7 @@ class RowWriter:
 
     def write(self, row: Row) -> None:
         stages = {f"{stage}_ms": ms for stage, ms in row.stages_ms.items()}
-        values = {"version": VERSION, **asdict(row), **stages}
+        values = {"version": VERSION, "class": row.request_class, **asdict(row), **stages}
         self._writer.writerow({name: _cell(value) for name, value in values.items()})
         self._file.flush()
 
@@ -127,4 +132,7 @@ def _cell(value: object) -> object:
 def _row(cells: dict[str, str]) -> Row:
     given = {name: cell for name, cell in cells.items() if cell}
     stages_ms = {stage: given[f"{stage}_ms"] for stage in STAGES if f"{stage}_ms" in given}
-    return _ROW.validate_python({**given, "stages_ms": stages_ms})
+    tenant, request_class = (plain_text(given.get(name, "default")) for name in ("tenant", "class"))
+    return _ROW.validate_python(
+        {**given, "tenant": tenant, "request_class": request_class, "stages_ms": stages_ms}
+    )

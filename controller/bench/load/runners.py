@@ -31,7 +31,7 @@ from controller.bench.load.rows import ALLOWED_LAG_S, Row, RowWriter, summarise_
 from controller.bench.load.schedule import Planned, draw_schedule
 from controller.capacity.scenario import Scenario, ScenarioError
 from controller.capacity.summary import percentile
-from controller.capacity.tables import print_table, seconds
+from controller.capacity.tables import print_objectives, print_table, seconds
 from controller.core.request import WINDOW_AUDIO_S
 from controller.policy import PolicyError
 
@@ -147,7 +147,7 @@ def _open_rows(path: str) -> RowWriter:
 
 
 def _report(rounds: list[tuple[str, Scenario, list[Row]]], path: str) -> None:
-    lines = []
+    lines, attainments = [], {}
     for name, scenario, rows in rounds:
         ended = [row for row in rows if row.outcome != "stopped"]
         if any(row.scored for row in ended):
@@ -155,11 +155,13 @@ def _report(rounds: list[tuple[str, Scenario, list[Row]]], path: str) -> None:
             times_s = (summary.p50_s, summary.p90_s, summary.p95_s, summary.p99_s, summary.first_token_p50_s)
             counts = (f"{summary.throughput_per_s:.2f}", f"{summary.miss_rate:.1%}", f"{summary.refused:.0f}")
             lines.append((name, f"{summary.requests:.0f}", *map(seconds, times_s), *counts))
+            attainments[name] = summary.objectives
     times = ("P50 s", "P90 s", "P95 s", "P99 s", "first text s")
     if lines:
         print_table(
             "Scored requests", ("", "requests", *times, "done/s", "missed", "refused or failed"), lines
         )
+        print_objectives(attainments)
     everything = [row for _, _, rows in rounds for row in rows]
     causes = Counter((row.outcome, row.error) for row in everything if row.outcome != "completed")
     for (outcome, error), count in causes.most_common(_MOST_CAUSES):

@@ -16,10 +16,13 @@ from typing import NamedTuple
 
 import av
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from controller.audio.samples import RATE_HZ, Samples, to_samples
-from controller.capacity.scenario import Scenario, draw_workload
+from controller.capacity.scenario import Scenario, ScenarioError, draw_workload
 from controller.folders import cache_folder
+from controller.policy.values import Name
+from controller.simulation.driver import Arrival
 
 _FINE_UP_TO_S = 10.0
 _FINE_STEP_S, _COARSE_STEP_S = 0.1, 0.5
@@ -32,6 +35,7 @@ _ENCODINGS: dict[str, tuple[str, str, dict[str, str]]] = {
     "opus": ("ogg", "libopus", {"b": "24k", "compression_level": "0"}),
 }
 CODECS = ("wav", *_ENCODINGS)
+_NAME = TypeAdapter(Name)
 
 
 class Planned(NamedTuple):
@@ -42,18 +46,50 @@ class Planned(NamedTuple):
     task: str
     codec: str
     scored: bool
+    tenant: str = "default"
+    request_class: str = "default"
+    allowed_s: float = 0.0  # by the loosest objective that covers it
 
 
 def draw_schedule(scenario: Scenario, seed: int, codecs: Sequence[str]) -> list[Planned]:
     """The codecs have a generator of their own, so a seed's arrivals are the same whatever they are."""
     rng = random.Random(f"codecs {seed}")
-    schedule = []
-    for number, (arrival, scored) in enumerate(zip(*draw_workload(scenario, seed), strict=True)):
-        codec = rng.choice(codecs)
+    workload, schedule = draw_workload(scenario, seed), []
+    classes_by_tenant(workload.arrivals)  # so that a name which cannot be sent stops the run before it starts
+    for number, (arrival, scored) in enumerate(zip(*workload, strict=True)):
+        codec, given = rng.choice(codecs), arrival.attributes
         audio_s = arrival.audio_s if codec == "wav" else _on_grid(arrival.audio_s)
-        language, task = arrival.attributes.language or "en", arrival.attributes.task.value
-        schedule.append(Planned(number, arrival.at_s, audio_s, language, task, codec, scored))
+        covering = (each for each in scenario.settings.objectives if each.match.covers(given, audio_s))
+        schedule.append(
+            Planned(
+                number=number,
+                offset_s=arrival.at_s,
+                audio_s=audio_s,
+                language=given.language or "en",
+                task=given.task.value,
+                codec=codec,
+                scored=scored,
+                tenant=given.tenant,
+                request_class=given.request_class,
+                allowed_s=max((each.allowance_s(audio_s) for each in covering), default=0.0),
+            )
+        )
     return schedule
+
+
+def classes_by_tenant(arrivals: Iterable[Arrival]) -> dict[str, list[str]]:
+    """Raise ScenarioError for a name in a trace that neither a header nor a policy could hold."""
+    found: dict[str, list[str]] = {}
+    for names in sorted({(each.attributes.tenant, each.attributes.request_class) for each in arrivals}):
+        try:
+            tenant, request_class = map(_NAME.validate_python, names)
+        except ValidationError as error:
+            raise ScenarioError(
+                f"{error.errors()[0]['input'][:40]!r} cannot be sent as a tenant or a class, which must be "
+                "one short line of visible text. Name the right column with --columns."
+            ) from None
+        found.setdefault(tenant, []).append(request_class)
+    return found
 
 
 def _on_grid(audio_s: float) -> float:

@@ -31,6 +31,7 @@ from controller.bench.load.schedule import Clips, Planned
 from controller.capacity.scenario import ScenarioError
 from controller.client import CONNECT_TIMEOUT_S, json_object, why
 from controller.core.request import WINDOW_AUDIO_S, Task
+from controller.service.access import CLASS_HEADER
 
 _ROUTES = {Task.TRANSCRIBE: "/v1/audio/transcriptions", Task.TRANSLATE: "/v1/audio/translations"}
 _BOUNDARY = "shortcue-5d0c1f7e9b2a4863"
@@ -51,8 +52,11 @@ async def http_sender(target: Target, clips: Clips, api_key: str) -> AsyncIterat
         file = clips.file(planned)
         row.bytes = sum(map(len, file))
         url, form = target.url + _ROUTES[Task(planned.task)], _Form(fields, planned, file)
+        # With no header, the daemon takes the key's own tenant, and that tenant's default class.
+        names = {target.tenant_header: planned.tenant, CLASS_HEADER: planned.request_class}
+        headers = form.headers | {header: name for header, name in names.items() if name != "default"}
         try:
-            async with session.post(url, data=form, headers=form.headers, allow_redirects=False) as response:
+            async with session.post(url, data=form, headers=headers, allow_redirects=False) as response:
                 await _read(response, row, due_s)
         except aiohttp.ClientResponseError:
             row.outcome, row.error = "failed", "the reply is not HTTP/1: if that is a gRPC port, use grpc://"

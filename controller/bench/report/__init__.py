@@ -4,6 +4,7 @@ It opens with what the results come to, and with what a reader should know befor
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from controller.bench.loads import RateSearch
 from controller.bench.record import Record
 from controller.bench.report import charts
 from controller.bench.results import Results
-from controller.capacity.tables import change
+from controller.capacity.tables import change, print_table
+from controller.core.slo import Objective
 from controller.policy.summary import describe_objective
 
 _BUSY_MACHINE_SHARE = 0.9
 _OTHER_WORK_SHARE = 0.3
 _NOT_KNOWN = "not known"
+_OBJECTIVE_COLUMNS = ("Set-up", "Requests", "On time", "Verdict", "P50", "P95", "P99", "Longest")
 
 
 def save(results: Results, page: Path) -> None:
@@ -41,8 +44,28 @@ def findings(results: Results) -> Any:
     return _template("findings.txt", results).module
 
 
-def _template(name: str, results: Results) -> Template:
+def print_objectives(results: Results) -> None:
+    for objective in _tested(results):
+        title = f"{objective.name}: {describe_objective(objective)}"
+        print_table(title, _OBJECTIVE_COLUMNS, _objective_rows(objective, results.runs))
+
+
+def _tested(results: Results) -> list[Objective]:
+    """The objectives that cover any request."""
     assert results.load is not None
+    names = {verdict.objective for run in results.runs for verdict in run.objectives if verdict.requests}
+    return [objective for objective in results.load.objectives if objective.name in names]
+
+
+def _objective_rows(objective: Objective, runs: Sequence[Record]) -> Iterator[tuple[str, ...]]:
+    for run in runs:
+        (found,) = (each for each in run.objectives if each.objective == objective.name)
+        verdict = {True: "holds", False: "broken", None: "covers none"}[found.holds]
+        times_s = (found.latency_s.p50, found.latency_s.p95, found.latency_s.p99, found.latency_s.max)
+        yield run.label, number(found.requests), share(found.on_time_share), verdict, *map(seconds, times_s)
+
+
+def _template(name: str, results: Results) -> Template:
     templates = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=select_autoescape(),
@@ -53,12 +76,13 @@ def _template(name: str, results: Results) -> Template:
     templates.filters.update(number=number, seconds=seconds, share=share, size=size, change=change)
     templates.filters.update(describe=describe_objective, yaml=_yaml_line, highest_rate=highest_rate)
     templates.tests.update(contended=_cpus_were_contended)
-    tested = {verdict.objective for run in results.runs for verdict in run.objectives if verdict.requests}
     templates.globals.update(
         results=results,
         runs=results.runs,
         facts=results.engines[0].facts,
-        objectives=[objective for objective in results.load.objectives if objective.name in tested],
+        objectives=_tested(results),
+        objective_columns=_OBJECTIVE_COLUMNS,
+        objective_rows=_objective_rows,
         searches={search.label: search for search in results.searches},
         colours=charts.colours_of([run.label for run in results.runs]),
         charts=charts,

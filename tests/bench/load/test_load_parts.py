@@ -11,7 +11,10 @@ from controller.bench.load.rows import Row, RowWriter, read_rows, summarise_rows
 from controller.bench.load.schedule import CODECS, Clips, Planned, draw_schedule
 from controller.capacity.calibration_sweep import Speech, sample_files
 from controller.capacity.scenario import ScenarioError, draw_workload, load_scenario
-from controller.core.slo import BUILT_IN_OBJECTIVES
+from controller.core.request import Attributes
+from controller.core.settings import Settings
+from controller.core.slo import BUILT_IN_OBJECTIVES, Match, Objective
+from controller.traces.format import RequestRow
 
 ROW = Row(
     index=0,
@@ -21,6 +24,8 @@ ROW = Row(
     scored=True,
     audio_s=2.0,
     language="en",
+    tenant="=app",
+    request_class="command",
     codec="wav",
     bytes=64_044,
     lag_s=0.001,
@@ -47,6 +52,21 @@ def test_a_seed_gives_the_simulators_requests_whatever_the_codecs():
         assert rounded.offset_s == exact.offset_s
         assert rounded.audio_s == pytest.approx(exact.audio_s, abs=0.2501)
         assert (rounded.audio_s <= 5) == (exact.audio_s <= 5)
+
+
+def test_a_request_is_waited_for_as_long_as_its_objectives_allow():
+    trace = [RequestRow(0, 600, attributes=Attributes(request_class=name)) for name in ("batch", "other")]
+    settings = Settings((Objective("nightly", 99, 21_600, match=Match(request_class="batch")),))
+    schedule = draw_schedule(replace(load_scenario("calm").replaying(trace), settings=settings), 0, ["wav"])
+    target = Target("", ("wav",), [], None, "", "", False, "X-Tenant")
+    assert list(map(target.timeout_for, schedule)) == [22_500, 900]
+    assert replace(target, timeout_s=5).timeout_for(schedule[0]) == 5
+
+
+def test_a_name_that_no_header_can_hold_stops_the_run():
+    trace = [RequestRow(0, 1, attributes=Attributes(tenant="two\nlines"))]
+    with pytest.raises(ScenarioError, match=r"'two\\nlines' cannot be sent"):
+        draw_schedule(load_scenario("calm").replaying(trace), 0, ["wav"])
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -95,11 +115,12 @@ def test_late_and_refused_rows_miss_and_a_warm_up_does_not_count():
         ("127.0.0.1:8080", {"priorities": "5"}, "grpc://"),
         ("grpc://127.0.0.1:8001", {"codecs": "mixed"}, "only samples"),
         ("grpc://127.0.0.1:8001", {"priorities": "5,nan"}, "above 0"),
+        ("127.0.0.1:8080", {"tenant_header": "X Tenant"}, "a header's name"),
     ],
 )
 def test_a_mistake_in_the_target_is_named(host, flags, cause):
     usual = {"codecs": "wav", "priorities": "", "timeout": 9.0, "model": "", "audio": "", "stream": False}
-    options = Namespace(**usual | flags)
+    options = Namespace(**usual | {"tenant_header": "X-Tenant"} | flags)
     with pytest.raises(ScenarioError, match=cause):
         Target.of(host, options)
 

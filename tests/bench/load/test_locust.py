@@ -1,5 +1,6 @@
 """Real Locust against the real daemon and real Triton. The rows are checked, not their timing."""
 
+import json
 import socket
 import socketserver
 import threading
@@ -25,7 +26,7 @@ load:
   - {requests: 3, rate: 50, scored: false}
   - {requests: 16, rate: 50, languages: {en: 1, hi: 1}}
 besides:
-  - {audio: 65s, count: 1}
+  - {audio: 65s, count: 1, tenant: calls, class: batch}
 """
 
 
@@ -37,9 +38,9 @@ def triton():
 
 @pytest.fixture(scope="module")
 def daemon(triton):
-    with daemon_process(
-        policy=f"access: {{tenants: [{{name: app, keys: [{KEY}]}}]}}", triton=triton
-    ) as daemon:
+    tenants = f"[{{name: app, keys: [{KEY}], may: [transcribe, delegate, monitor]}}, {{name: calls}}]"
+    policy = f"access: {{tenant_header: X-Tenant, tenants: {tenants}}}"
+    with daemon_process(policy=policy, triton=triton) as daemon:
         yield daemon
 
 
@@ -57,8 +58,8 @@ def scenario(tmp_path):
 
 def assert_sent(rows, schedule):
     rows = sorted(rows, key=lambda row: row.index)
-    assert [(row.index, row.audio_s, row.language, row.scored) for row in rows] == [
-        (each.number, each.audio_s, each.language, each.scored) for each in schedule
+    assert [(row.index, row.audio_s, row.language, row.request_class, row.scored) for row in rows] == [
+        (each.number, each.audio_s, each.language, each.request_class, each.scored) for each in schedule
     ]
     assert [row.offset_s for row in rows] == pytest.approx([each.offset_s for each in schedule], abs=1e-6)
     for row in rows:
@@ -80,7 +81,10 @@ def test_two_workers_share_each_rate_of_a_sweep(send, scenario, daemon):
     for row in rows:
         assert (row.status, tuple(row.stages_ms)) == ("200", STAGES)
         assert sum(row.stages_ms.values()) == pytest.approx(2 * row.stages_ms["total"], abs=0.01)
-        assert row.request_id in daemon.log
+        (line,) = (json.loads(line) for line in daemon.log.splitlines() if row.request_id in line)
+        assert (line["tenant"], line["class"]) == (
+            ("calls", "batch") if row.audio_s > 60 else ("app", "default")
+        )
 
 
 def test_direct_sends_every_window_to_triton(send, scenario, triton):
