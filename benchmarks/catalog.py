@@ -54,6 +54,7 @@ BENCHMARKS = {each.name: each for each in (
     Benchmark("live_latency", "live.latency", "Streams beside long recordings", "modelled", 3,
               "--streams 5 --files 1 --seconds 4"),
     Benchmark("live_accuracy", "live.accuracy", "Streaming against uploading", "real", 1, "--count 1"),
+    Benchmark("night_live", "live.night", "Commands beside recordings, live", "modelled", 4, "--calls 1"),
     Benchmark("latency", "overhead.latency", "Added latency", "none", 0.5, "--rounds 5"),
     Benchmark("request_cost", "overhead.request_cost", "CPU time and rate", "none", 1.5, "--seconds 0.3"),
     Benchmark("fuzz", "fuzz.parsers", "Malformed input", "none", 50, "--seconds 1"),
