@@ -93,6 +93,15 @@ class WindowReply:
     fingerprint: str = ""  # of the weights that made it, if the model says
 
 
+@dataclass(frozen=True, slots=True)
+class EngineCounts:
+    """By the server's own count, for all of its clients. None is what it does not tell."""
+
+    served: int | None = None  # calls that the model has answered
+    running: int | None = None  # windows, now
+    waiting: int | None = None  # windows that are queued inside the engine
+
+
 class BackendError(Exception):
     """A window failed. The message is safe to show to a client: no traceback and no server path."""
 
@@ -130,8 +139,8 @@ class Backend(Protocol):
     async def transcribe(self, query: WindowQuery) -> WindowReply:
         """Run one window, or raise BackendError. Cancelling the task cancels the call."""
 
-    async def served(self) -> int | None:
-        """The server's own count of the calls that the model has answered, for anyone. None if unknown."""
+    async def counts(self) -> EngineCounts:
+        """One small call. If that fails, nothing is known."""
 
     async def close(self) -> None: ...
 

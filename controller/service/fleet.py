@@ -49,7 +49,7 @@ class Weights:
 
 
 class Endpoint:
-    """Watches whether one backend is up, which weights it has, and whether others use it too."""
+    """Watches whether one backend is up, which weights it has, how full it is, and who else uses it."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Endpoint:
             try:
                 await self._rest()
                 await self.probe()
-                await self._count_served()
+                await self._read_counts()
             except UnsuitableModelError as error:
                 self._fail(str(error))
             except Exception:  # if this loop ended, a backend that is down would stay down
@@ -127,9 +127,14 @@ class Endpoint:
         if self.trouble:
             await asyncio.sleep(max(_PROBE_WHILE_DOWN_S, self._ejected_until_s - time.monotonic()))
 
-    async def _count_served(self) -> None:
-        if self.up and (served := await self.backend.served()) is not None:
-            self.replica.count_served(served, time.monotonic())
+    async def _read_counts(self) -> None:
+        if not self.up:
+            return
+        counts = await self.backend.counts()
+        if counts.served is not None:
+            self.replica.count_served(counts.served, time.monotonic())
+        if counts.running is not None and counts.waiting is not None:
+            self.replica.count_windows(counts.running, counts.waiting)
 
     def _fail(self, trouble: str) -> None:
         self._answers = False

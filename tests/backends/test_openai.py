@@ -14,6 +14,7 @@ from controller.backends.backend import (
     BackendError,
     BackendOverloadedError,
     BackendUnavailableError,
+    EngineCounts,
     Finish,
     InvalidWindowError,
     UnsuitableModelError,
@@ -141,7 +142,16 @@ async def test_a_failure_is_of_the_right_kind_and_never_half_a_transcript(monkey
 async def test_vllms_count_of_requests_is_given_in_windows():
     async with connected() as (server, backend):
         await backend.transcribe(WindowQuery(say(3), want_segments=True))
-        assert (len(server.forms), await backend.served()) == (2, 1)
+        assert (len(server.forms), await backend.counts()) == (2, EngineCounts(served=1))
+
+
+async def test_vllms_running_and_waiting_requests_are_summed_over_its_engines():
+    async with connected() as (server, backend):
+        server.gauges = {"num_requests_running": [3.0, 4.0], "num_requests_waiting": [0.0, 2.0]}
+        server.gauges["num_requests_waiting_by_reason"] = [2.0]
+        assert await backend.counts() == EngineCounts(served=0, running=7, waiting=2)
+        server.gauges["num_requests_waiting"] = ["NaN"]
+        assert await backend.counts() == EngineCounts(served=0, running=7)
 
 
 async def test_a_dead_engine_or_server_is_unavailable():

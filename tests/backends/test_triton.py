@@ -65,12 +65,12 @@ async def test_a_window_arrives_whole_and_its_last_text_comes_back(server, model
 @pytest.mark.parametrize("model", ["infer_bls", "whisper_bls"])
 async def test_triton_counts_each_window_once_whoever_sent_it(server, model):
     async with connected(server.address, model) as backend, connected(server.address, model) as other:
-        before = await backend.served()
+        before = (await backend.counts()).served
         for sender in (backend, other, other):
             await sender.transcribe(query())
         served = before
         while served < before + 3:  # Triton counts just after it has replied
-            served = await backend.served()
+            served = (await backend.counts()).served
         assert served <= before + 4  # and so an earlier test's last window may be among them
 
 

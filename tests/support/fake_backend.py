@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 
-from controller.backends.backend import BackendUnavailableError, Capabilities, WindowReply
+from controller.backends.backend import BackendUnavailableError, Capabilities, EngineCounts, WindowReply
 
 STOCK = Capabilities()
 FULL = Capabilities(
@@ -35,6 +35,7 @@ class FakeBackend:
         self.capabilities = capabilities
         self.respond = respond
         self.up = True
+        self.engine_counts = EngineCounts()
         self.gate = asyncio.Event()
         self.gate.set()
         self.queries = []
@@ -63,8 +64,8 @@ class FakeBackend:
         finally:
             self.in_flight -= 1
 
-    async def served(self):
-        return None
+    async def counts(self):
+        return self.engine_counts
 
     async def close(self):
         self.closed = True

@@ -40,6 +40,7 @@ class MockVllm:
         self.healthy = True
         self.respond = self.as_vllm
         self.forms = []
+        self.gauges = {}  # by name, a value for each engine
         self.hosts, self.keys = set(), set()
         self.open_calls = self.aborted = 0
         self.gate = asyncio.Event()
@@ -118,7 +119,11 @@ class MockVllm:
 
     async def _metrics(self, _):
         line = 'vllm:request_success_total{{engine="0",finished_reason="{}",model_name="w"}} {:.1f}\n'
-        return web.Response(text=line.format("stop", len(self.forms)) + line.format("abort", 7))
+        text = line.format("stop", len(self.forms)) + line.format("abort", 7)
+        for name, values in self.gauges.items():
+            text += f"# TYPE vllm:{name} gauge\n"
+            text += "".join(f'vllm:{name}{{engine="{n}",model_name="w"}} {v}\n' for n, v in enumerate(values))
+        return web.Response(text=text)
 
     async def _audio(self, request):
         form = dict(await request.post())

@@ -16,6 +16,7 @@ from controller.backends.backend import (
     BackendOverloadedError,
     BackendUnavailableError,
     Capabilities,
+    EngineCounts,
     WindowReply,
 )
 from controller.core.request import Attributes
@@ -172,8 +173,8 @@ class Connection:
             raise BackendUnavailableError("It does not answer.")
         self.capabilities = replace(self.capabilities, parallel_windows=self.server.parallel_windows)
 
-    async def served(self):
-        return self.server.served if self._counts else None
+    async def counts(self):
+        return EngineCounts(self.server.served if self._counts else None)
 
     async def transcribe(self, clip):
         assert not self.closed

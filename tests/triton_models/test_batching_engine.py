@@ -42,6 +42,7 @@ async def test_batches_are_oldest_first_and_skip_cancelled_and_survive_failed_wo
     await asyncio.sleep(0)
     running.cancel()
     waiting.cancel()
+    assert engine.waiting_windows == 4
     recogniser.released.set()
     assert await asyncio.gather(a, b, c) == recogniser.decoded == ["a", "b", "c"]
     assert recogniser.encoded == [["running"], ["a", "b"], ["fails"], ["c"]]

@@ -1,9 +1,9 @@
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 
 import numpy as np
 import pytest
 
-from controller.backends.triton.tensors import read_capabilities
+from controller.backends.triton.tensors import read_capabilities, read_counts
 from triton_models.shared.contract import (
     ContractError,
     Prefix,
@@ -43,9 +43,18 @@ def test_prefixes(text, prefix):
 
 
 def test_the_daemon_reads_every_capability_that_a_model_publishes():
-    description = write_description(CAN, WindowCounts())
+    description = write_description(CAN, WindowCounts(), 0, None)
     expected = asdict(CAN) | {"languages": {"en", "de"}, "times_are_free": True}
     assert asdict(read_capabilities(description)) == expected
+
+
+@pytest.mark.parametrize(("waiting", "expected"), [(3, (7, 2, 3)), (9, (7, 0, 5)), (None, (7, None, None))])
+def test_open_windows_are_split_into_running_and_waiting_if_the_engine_tells(waiting, expected):
+    assert astuple(read_counts(write_description(CAN, WindowCounts(open=5), 7, waiting))) == expected
+
+
+def test_a_description_without_counts_gives_none():
+    assert read_counts('{"windows": {"open": 5, "finished": 7, "cancelled": 0, "failed": 0}}') is None
 
 
 def test_options_outrank_the_prefix_but_not_the_models_cap():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from controller.backends.backend import BackendUnavailableError, WindowQuery
+from controller.backends.backend import BackendUnavailableError, EngineCounts, WindowQuery
 from controller.backends.embedded import EmbeddedTritonError
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.server import run_triton
@@ -38,6 +38,8 @@ async def test_the_large_v3_layout_until_the_engine_dies(server, model):
         assert timed["segments"][-1]["end_s"] == pytest.approx(len(HELLO) / 16_000, abs=0.5)
         if model == "whisper_vllm":
             assert plain["no_speech_prob"] < 0.2 < (await client.one(silence(2)))["no_speech_prob"]
+        expected = EngineCounts(3, 0, 0) if model == "whisper_vllm" else EngineCounts(2)
+        assert await backend.counts() == expected
 
         with pytest.raises(InferenceError, match="CUDA error") as raised:
             await client.one(np.full(16_000, 0.25))

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from controller.backends.backend import Finish, WindowQuery
+from controller.backends.backend import EngineCounts, Finish, WindowQuery
 from controller.backends.embedded import embedded_timed
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.server import run_triton, shipped_model
@@ -96,7 +96,11 @@ async def test_cancelling_frees_the_engine_and_spares_other_windows(decoupled):
             await asyncio.sleep(0.5)
             wanted = asyncio.create_task(backend.transcribe(WindowQuery(silence(0.1))))
             assert not (await asyncio.wait([wanted, *unwanted], timeout=0.8))[0]
+            while (counts := await backend.counts()).waiting < 20:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            assert counts == EngineCounts(served=0, running=1, waiting=20)
             for task in unwanted:
                 task.cancel()
             assert (await asyncio.wait_for(wanted, 30)).tokens == 1
             assert all(task.cancelled() for task in unwanted)
+            assert await backend.counts() == EngineCounts(served=1, running=0, waiting=0)

@@ -82,8 +82,15 @@ def write_details(transcript: Transcript, capabilities: Capabilities) -> str:
     return json.dumps(details)
 
 
-def write_description(capabilities: Capabilities, counts: WindowCounts) -> str:
-    return json.dumps({"capabilities": asdict(capabilities), "windows": asdict(counts)})
+def write_description(
+    capabilities: Capabilities, counts: WindowCounts, answered: int, waiting: int | None
+) -> str:
+    """`answered` counts requests, of any number of rows. `waiting` is None if the engine does not tell."""
+    windows: dict[str, Any] = asdict(counts) | {"running": None, "waiting": None}
+    if waiting is not None:
+        waiting = min(waiting, windows["open"])  # the engine's count may lag behind ours
+        windows |= {"running": windows["open"] - waiting, "waiting": waiting}
+    return json.dumps({"capabilities": asdict(capabilities), "windows": windows, "answered": answered})
 
 
 def _window(tensors: Tensors, row: int, capabilities: Capabilities) -> Window:

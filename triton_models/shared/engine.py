@@ -78,6 +78,8 @@ class Transcript:
 
 
 class Engine(Protocol):
+    """It may also have `waiting_windows`: how many it has not started yet. Another thread reads that."""
+
     @property
     def capabilities(self) -> Capabilities: ...
 

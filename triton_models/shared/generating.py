@@ -38,7 +38,10 @@ class Generation:
 
 
 class Generator(Protocol):
-    """Each call is one request to the engine. Cancelling the task must abort it."""
+    """Each call is one request to the engine. Cancelling the task must abort it.
+
+    It may also have `waiting_windows`, as an `Engine` may.
+    """
 
     takes_prompt: bool  # its prefix may have tokens before <|startoftranscript|>
     takes_timestamps: bool  # its prefix may end in <|0.00|>
@@ -67,6 +70,10 @@ class GeneratingEngine:
             gives_words=False,  # they need the cross-attention weights, which these engines do not return
             fingerprint=pretrained.fingerprint,
         )
+
+    @property
+    def waiting_windows(self) -> int | None:
+        return getattr(self._generator, "waiting_windows", None)
 
     async def warmed_up(self) -> "GeneratingEngine":
         """Pay for lazy initialisation, and meet any call that the engine refuses, before a client does."""

@@ -46,6 +46,7 @@ class WhisperModel(ABC):
         parameters = {key: value["string_value"] for key, value in declared.items()}
         self._senders: dict[asyncio.Task[Any], Any] = {}  # open requests, least recently polled first
         self._counts = contract.WindowCounts()
+        self._answered = 0
         self._stopped: EngineStoppedError | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="engine", daemon=True)
@@ -66,7 +67,7 @@ class WhisperModel(ABC):
                 if self._stopped is not None:
                     _send(sender, _failure(self._stopped))
                 elif contract.asks_for_description(tensors):
-                    _send(sender, _success([""], [contract.write_description(capabilities, self._counts)]))
+                    _send(sender, _success([""], [self._description()]))
                 else:
                     windows = contract.read_windows(tensors, capabilities)
                     self._loop.call_soon_threadsafe(self._start, windows, sender)
@@ -78,6 +79,14 @@ class WhisperModel(ABC):
         self._wait_for(self._close())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+
+    def _description(self) -> str:
+        try:
+            waiting = getattr(self._engine, "waiting_windows", None)
+        except Exception as error:  # the daemon can do without the count, but not without the description
+            triton.Logger.log_verbose(f"The engine does not tell how many windows wait: {error!r}")
+            waiting = None
+        return contract.write_description(self._engine.capabilities, self._counts, self._answered, waiting)
 
     def _wait_for(self, work: Coroutine[Any, Any, _T]) -> _T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -119,6 +128,7 @@ class WhisperModel(ABC):
     def _finish(self, task: asyncio.Task[Any]) -> None:
         try:
             response = task.result()
+            self._answered += 1
         except (Exception, asyncio.CancelledError) as error:
             response = _failure(error)
         _send(self._senders.pop(task), response)

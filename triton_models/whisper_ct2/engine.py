@@ -35,6 +35,10 @@ class BatchingEngine:
         self._threads = ThreadPoolExecutor(instances, thread_name_prefix="instance")
         self._instances = [asyncio.create_task(self._serve()) for _ in range(instances)]
 
+    @property
+    def waiting_windows(self) -> int:
+        return sum(not job.result.cancelled() for job in self._waiting)
+
     async def transcribe(self, window: Window) -> Transcript:
         job = _Job(window, asyncio.get_running_loop().create_future())
         self._waiting.append(job)

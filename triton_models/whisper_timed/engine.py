@@ -38,6 +38,10 @@ class TimedEngine:
         self._loop = asyncio.get_running_loop()
         self._alarm: asyncio.TimerHandle | None = None
 
+    @property
+    def waiting_windows(self) -> int:
+        return len(self._engine._waiting)
+
     async def transcribe(self, window: Window) -> Transcript:
         language = window.language or "en"
         kappa = self._kappa.get("en" if window.task == "translate" else language, self._kappa["en"])

@@ -11,6 +11,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.renderers.inputs.preprocess import parse_model_prompt
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.reader import get_metrics_snapshot
 
 from triton_models.shared.engine import CONTEXT_TOKENS, SAMPLE_RATE_HZ, EngineStoppedError
 from triton_models.shared.generating import Generation, Samples
@@ -40,6 +41,12 @@ class VllmGenerator:
         self._vocabulary = pretrained.vocabulary
         self._bias = dict.fromkeys(pretrained.suppressed, _SUPPRESSING_BIAS)  # vLLM ignores the model's list
         self._request_numbers = itertools.count()
+
+    @property
+    def waiting_windows(self) -> int | None:
+        """As of its scheduler's last step. None with the option `disable_log_stats`."""
+        engines = [each.value for each in get_metrics_snapshot() if each.name == "vllm:num_requests_waiting"]
+        return round(sum(engines)) if engines else None
 
     async def likeliest_language(self, samples: Samples) -> int:
         result = await self._run(

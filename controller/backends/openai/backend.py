@@ -23,6 +23,7 @@ from controller.backends.backend import (
     BackendOverloadedError,
     BackendUnavailableError,
     Capabilities,
+    EngineCounts,
     UnsuitableModelError,
     WindowQuery,
     WindowReply,
@@ -107,10 +108,10 @@ class OpenAIBackend:
             self._may_have_changed |= not isinstance(error, BackendOverloadedError)
             raise
 
-    async def served(self) -> int | None:
-        """A window counts once, though ours may take two calls."""
-        finished = await self._channel.finished_requests() if self._is_vllm else None
-        return None if finished is None else finished - self._second_calls
+    async def counts(self) -> EngineCounts:
+        """A window is served once, though ours may take two calls."""
+        found = await self._channel.request_counts() if self._is_vllm else EngineCounts()
+        return found if found.served is None else replace(found, served=found.served - self._second_calls)
 
     async def close(self) -> None:
         await self._channel.close()

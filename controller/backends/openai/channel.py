@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -15,6 +15,7 @@ from controller.backends.backend import (
     BackendError,
     BackendOverloadedError,
     BackendUnavailableError,
+    EngineCounts,
     InvalidWindowError,
     at_ip,
     without_paths,
@@ -31,8 +32,14 @@ _KEEP_ALIVE_S = 2.0  # below any server's own, so that a window is never sent do
 _MAX_REPLY_BYTES = 8 * 2**20
 _UNAVAILABLE_STATUSES = (404, 408, 502, 503, 504)  # 404: the model was unloaded
 _OVERLOAD = re.compile(r"overload|overflow|queue|busy|capacity|too many|rate.?limit", re.IGNORECASE)
-_FINISHED = re.compile(
-    r'^vllm:request_success_total\{.*finished_reason="(?:stop|length)".*\} (\S+)$', re.MULTILINE
+# Each has a line for every engine of the server (vllm/v1/metrics/loggers.py).
+_FINISHED, _RUNNING, _WAITING = (
+    re.compile(rf"^vllm:{series} (\S+)$", re.MULTILINE)
+    for series in (
+        r'request_success_total\{.*finished_reason="(?:stop|length)".*\}',
+        r"num_requests_running\{.*\}",
+        r"num_requests_waiting\{.*\}",
+    )
 )
 _NO_SUCH_ROUTE = (404, 405, 501)
 _CLIENTS_FIELDS = re.compile(r"language|prompt|temperature", re.IGNORECASE)
@@ -96,15 +103,15 @@ class OpenAIChannel:
         if status >= 500:
             raise _unavailable(f"its /health answers {status}")
 
-    async def finished_requests(self) -> int | None:
-        """By vLLM's own metrics, for all of its clients."""
+    async def request_counts(self) -> EngineCounts:
+        """By vLLM's own metrics."""
         if self._has_metrics:
-            with suppress(BackendError, ValueError, OverflowError):
+            with suppress(BackendError):
                 status, body = await self._request("GET", f"{self._root}/metrics", _PROBE_TIMEOUT_S)
-                if counts := _FINISHED.findall(body):
-                    return round(sum(map(float, counts)))
-                self._has_metrics = status >= 500
-        return None
+                found = [series.findall(body) for series in (_FINISHED, _RUNNING, _WAITING)]
+                self._has_metrics = any(found) or status == 429 or status >= 500
+                return EngineCounts(*map(_total, found))
+        return EngineCounts()
 
     async def post(self, route: str, wav: bytes, fields: Mapping[str, str]) -> str:
         """Return the body of a successful reply. Cancelling closes the connection."""
@@ -207,6 +214,13 @@ async def _read(response: aiohttp.ClientResponse) -> str:
         if len(body) > _MAX_REPLY_BYTES:
             raise BackendError(f"The backend's reply is over {_MAX_REPLY_BYTES // 2**20} MiB.")
     return body.decode(errors="replace")
+
+
+def _total(values: Sequence[str]) -> int | None:
+    with suppress(ValueError, OverflowError):  # NaN or infinity
+        if values and (total := round(sum(map(float, values)))) >= 0:
+            return total
+    return None
 
 
 def _message(body: str) -> str:

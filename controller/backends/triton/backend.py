@@ -12,6 +12,7 @@ from controller.backends.backend import (
     BackendOverloadedError,
     BackendUnavailableError,
     Capabilities,
+    EngineCounts,
     Finish,
     UnsuitableModelError,
     WindowQuery,
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 # Counting a text gives only about the tokens that were emitted, so one this near the cap counts as cut off.
 _CAP_SHARE_IF_COUNTED = 0.94
 _CAP_SHARE_IF_ESTIMATED = 0.75
-_DESCRIPTION_TIMEOUT_S = 10.0
+_DESCRIPTION_TIMEOUT_S, _COUNTS_TIMEOUT_S = 10.0, 3.0
 
 
 class TritonBackend:
@@ -53,6 +54,7 @@ class TritonBackend:
         self._counter = TokenCounter()
         self.capabilities = Capabilities()
         self.layout: Layout | None = None  # known once `probe` has succeeded
+        self._model_counts = False  # its description has the counts of the whole engine
         self._may_have_changed = True  # after any failure, another model may be behind the same name
 
     async def probe(self) -> None:
@@ -95,8 +97,16 @@ class TritonBackend:
             raise
         return self._reply(responses, layout, query.language)
 
-    async def served(self) -> int | None:
-        return await self.channel.answered_calls(self.model)
+    async def counts(self) -> EngineCounts:
+        """Triton counts a description as an inference, so its statistics are not mixed with one."""
+        if not (self.layout and self._model_counts):
+            return EngineCounts(await self.channel.answered_calls(self.model))
+        try:
+            found = tensors.read_counts(await self._description(self.layout, _COUNTS_TIMEOUT_S))
+        except (BackendError, KeyError, TypeError, ValueError):
+            return EngineCounts()
+        self._may_have_changed |= found is None
+        return found or EngineCounts()
 
     async def close(self) -> None:
         await self.channel.close()
@@ -145,8 +155,9 @@ class TritonBackend:
     async def _inspect(self) -> None:
         metadata, config = await self.channel.metadata_and_config(self.model)
         layout = read_layout(metadata, config)
+        counts = None
         if layout.extended:
-            published = await self._ask_capabilities(layout)
+            published, counts = await self._describe(layout)
             max_tokens = min(published.max_tokens, self._max_tokens or published.max_tokens)
             self.capabilities = replace(published, max_tokens=max_tokens)
         else:
@@ -157,6 +168,8 @@ class TritonBackend:
                 parallel_windows=layout.parallel_windows,
                 fingerprint=tensors.fingerprint(config),
             )
+        # Each instance is a process, which knows only its own windows.
+        self._model_counts = counts is not None and tensors.instances(config) == 1
         self.layout, self._may_have_changed = layout, False
 
     async def _recognise(self, layout: Layout, config: Any) -> tuple[Layout, int]:
@@ -175,11 +188,14 @@ class TritonBackend:
             _, features_config = await self.channel.metadata_and_config(stock.features_from)
         return stock.fitted(layout, config, features_config), stock.max_tokens
 
-    async def _ask_capabilities(self, layout: Layout) -> Capabilities:
+    async def _description(self, layout: Layout, timeout_s: float) -> str:
+        *_, response = await self.channel.infer(layout.description_request(), layout, timeout_s)
+        return read_text(response, "DETAILS")
+
+    async def _describe(self, layout: Layout) -> tuple[Capabilities, EngineCounts | None]:
         try:
-            request = layout.description_request()
-            *_, response = await self.channel.infer(request, layout, _DESCRIPTION_TIMEOUT_S)
-            return tensors.read_capabilities(read_text(response, "DETAILS"))
+            details = await self._description(layout, _DESCRIPTION_TIMEOUT_S)
+            return tensors.read_capabilities(details), tensors.read_counts(details)
         except BackendUnavailableError:
             raise
         except (BackendError, KeyError, TypeError, ValueError) as error:

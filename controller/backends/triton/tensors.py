@@ -15,6 +15,7 @@ from tritonclient.grpc import service_pb2
 from controller.backends.backend import (
     MAX_WINDOW_SAMPLES,
     Capabilities,
+    EngineCounts,
     UnsuitableModelError,
     WindowQuery,
     WindowReply,
@@ -95,7 +96,7 @@ class StockModel:
         Unless `zero_pad` is true they fill a short spectrogram with zeros, which is not what silence
         looks like, and Whisper mishears more. Padding the audio instead leaves them nothing to fill.
         """
-        layout = replace(layout, parallel_windows=_instances(config) or None)
+        layout = replace(layout, parallel_windows=instances(config) or None)
         zero_pad = features_config.parameters.get("zero_pad")
         if zero_pad is None or zero_pad.string_value == "true":
             return layout
@@ -174,12 +175,22 @@ def read_capabilities(details: str) -> Capabilities:
     return _CAPABILITIES.validate_python(json.loads(details)["capabilities"])
 
 
+def read_counts(details: str) -> EngineCounts | None:
+    """None if the description has none: the contract does not demand them."""
+    match json.loads(details):
+        case {"answered": int(served), "windows": {"running": int(running), "waiting": int(waiting)}}:
+            return EngineCounts(served, running, waiting)
+        case {"answered": int(served)}:
+            return EngineCounts(served)
+    return None
+
+
 def read_reply(text: str, details: str) -> WindowReply:
     given = json.loads(details)
     return _REPLY.validate_python({**given, "text": text, "finish": given["finish"]})  # which has no default
 
 
-def _instances(config: Any) -> int:
+def instances(config: Any) -> int:
     return sum(group.count * max(1, len(group.gpus)) for group in config.instance_group)
 
 
@@ -189,7 +200,7 @@ def _parallel_windows(config: Any) -> int | None:
     wav = next(tensor for tensor in config.input if tensor.name == "WAV")
     # Windows differ in length, so Triton batches them only if they are padded or may be ragged.
     batches = config.HasField("dynamic_batching") and (wav.allow_ragged_batch or wav.dims[-1] > 0)
-    return _instances(config) * max(1, int(config.max_batch_size) if batches else 1)
+    return instances(config) * max(1, int(config.max_batch_size) if batches else 1)
 
 
 def _fits(tensor: Any) -> bool:

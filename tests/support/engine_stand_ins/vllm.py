@@ -43,6 +43,14 @@ def parse_model_prompt(model_config, prompt):
     return {part: prompt[part] for part in ("encoder_prompt", "decoder_prompt")}
 
 
+def get_metrics_snapshot():
+    """The count of those that wait is stale, as vLLM's is between two steps."""
+    return [
+        SimpleNamespace(name="vllm:num_requests_waiting", labels={"engine": "0"}, value=1.0),
+        SimpleNamespace(name="vllm:e2e_request_latency_seconds", labels={}, count=0, sum=0.0, buckets={}),
+    ]
+
+
 class AsyncLLM:
     model_config = None
 
@@ -113,5 +121,7 @@ for _module in (
     "v1",
     "v1.engine",
     "v1.engine.async_llm",
+    "v1.metrics",
+    "v1.metrics.reader",
 ):
     sys.modules[f"vllm.{_module}"] = sys.modules[__name__]
