@@ -94,7 +94,7 @@ class Observer:
             covers = tail.objective.match.covers
             slow = sum(tail.is_slow(each, now) and covers(each.attributes, each.audio_s) for each in oldest)
             slow_shares[tail.objective.name] = tail.slow_share(slow, now)
-        log_errors = (replica.recent.log_error for replica in scheduler.replicas if replica.up)
+        log_errors = (replica.samples.log_error for replica in scheduler.replicas if replica.up)
         drift = regime.mean_audio_s / previous.mean_audio_s if previous and previous.audio_s else 1.0
         return Observation(
             regime=self.regimes.edges,

@@ -8,20 +8,28 @@ This runs under every order, so that a switch to `deadline` finds its history re
 import math
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from controller.core.limit.learned import LatencyCap
+import numpy as np
+from numpy.typing import NDArray
+
 from controller.core.request import Deadline, Request
 from controller.core.slo import Objective
 
 _FOR_ALL_PERCENTILE = 90
-_LARGE_WINDOW_SHARE = 0.97
 _MARGIN = 0.12  # of the traffic that the objective could leave out
 _SIZES_KEPT = 500
-_SERVICE_SHARE = 0.55  # of the tightest allowance, which leaves the rest for waiting
+_WINDOWS_KEPT = 64
 _LOAD_MEMORY_S = 3.0
 _GAPS_TO_FORGET, _GAP_KEPT_PER_REQUEST = 3.0, 0.98
-_SPENT_MEMORY_REQUESTS = 20
-_LEAST_SERVICE_LEFT = 0.5
+
+
+class Expected(NamedTuple):
+    """Windows like those that have lately had deadlines. Each objective's weights add up to 1."""
+
+    tokens: NDArray[np.float64]
+    allowance_s: NDArray[np.float64]  # what was left of it at admission
+    weight: NDArray[np.float64]
 
 
 class _Cheapest:
@@ -46,9 +54,9 @@ class ObjectiveLoad:
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self.spent_s = 0.0  # before admission, as a recent mean
+        self.requests = 0
+        self.recent: deque[tuple[float, float]] = deque(maxlen=_WINDOWS_KEPT)  # tokens and allowance
         self._served = _Cheapest(1 - objective.allowed_miss_share * (1 - _MARGIN))
-        self.large_window = _Cheapest(_LARGE_WINDOW_SHARE)  # its size is infinite until one has come
         self._windows = self._tokens = 0.0  # arrivals of the last few seconds, decayed
         self._last_s = -math.inf
         self._long_gap_s = 0.0
@@ -82,8 +90,8 @@ class ObjectiveLoad:
         if math.isfinite(gap_s := request.arrived_s - self._last_s):
             self._long_gap_s = max(gap_s, self._long_gap_s * _GAP_KEPT_PER_REQUEST)
         self._last_s = max(self._last_s, request.arrived_s)
-        self.spent_s += (request.spent_s - self.spent_s) / _SPENT_MEMORY_REQUESTS
-        self.large_window.add(request.window_tokens)
+        self.requests += 1
+        self.recent.append((request.window_tokens, self.objective.allowance_s(request.audio_s) - request.spent_s))
 
     def _kept(self, now: float) -> float:
         return math.exp(min(0.0, self._last_s - now) / _LOAD_MEMORY_S)
@@ -94,11 +102,12 @@ class Deadlines:
         self.loads = sorted(map(ObjectiveLoad, objectives), key=lambda each: each.objective.within_s)
         tightest_s = self.loads[0].objective.within_s
         self._tight = [each for each in self.loads if each.objective.within_s == tightest_s]
+        self._expected, self._expected_key = Expected(*np.empty((3, 0))), [0]
 
     def assign(self, request: Request) -> None:
         """Set the request's deadlines. Call again whenever its length or attributes are corrected."""
         deadlines = [
-            Deadline(request.arrived_s + each.objective.allowance_s(request.audio_s), each in self._tight)
+            Deadline(request.arrived_s + each.objective.allowance_s(request.audio_s), each in self._tight, each.objective.allowed_miss_share)
             for each in self.loads
             if each.takes(request)
         ]
@@ -111,11 +120,14 @@ class Deadlines:
         windows, tokens = zip(*(each.demand(now) for each in self._tight), strict=True)
         return sum(windows), sum(tokens)
 
-    def latency_cap(self) -> LatencyCap | None:
-        tight = next((each for each in self._tight if each.large_window.tokens < math.inf), None)
-        if tight is None:
-            return None
-        # What went before admission comes out of service: the wait for a slot does not shrink by itself.
-        service_s = _SERVICE_SHARE * tight.objective.within_s
-        left_s = max(_LEAST_SERVICE_LEFT * service_s, service_s - tight.spent_s)
-        return LatencyCap(tight.large_window.tokens, left_s)
+    def expected(self, now: float) -> Expected:
+        """It stays the same object until its sample has much changed, so what follows from it can be kept."""
+        key = [
+            each.is_expected(now) and len(each.recent).bit_length() + each.requests // _WINDOWS_KEPT
+            for each in self.loads
+        ]
+        if key != self._expected_key:
+            loads = (each for each, version in zip(self.loads, key, strict=True) if version)
+            rows = [(*window, 1 / len(each.recent)) for each in loads for window in each.recent]
+            self._expected, self._expected_key = Expected(*np.array(rows).reshape(-1, 3).T), key
+        return self._expected

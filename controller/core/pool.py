@@ -6,7 +6,7 @@ window that crashes the model takes no other request with it.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,17 +54,14 @@ class Pool:
         """Windows of the recent size that the replicas can serve."""
         return sum(1 / replica.window_cost_s for replica in self.replicas if replica.up)
 
-    def choose(self, now: float, avoided: list[Replica] | None = None) -> int | None:
-        """The replica with room that would soonest be through its windows and one more."""
-        best, least_s = None, math.inf
+    def with_room(self, now: float, avoided: Collection[Replica] = ()) -> list[int]:
+        """The replicas that may take a window. The first would soonest be through its own and one more."""
+        reserved, busy_s = self._reserved.values(), {}
         for index, replica in enumerate(self.replicas):
-            if not replica.has_room(now) or replica in self._reserved.values() or replica in (avoided or ()):
-                continue
-            rounds_unused = (self._dispatches - replica.last_dispatch) / len(self.replicas)
-            busy_s = (len(replica.running) + 1) * replica.window_cost_s / (1 + _CURIOSITY * rounds_unused)
-            if busy_s < least_s:
-                best, least_s = index, busy_s
-        return best
+            if replica.has_room(now) and replica not in reserved and replica not in avoided:
+                curiosity = _CURIOSITY * (self._dispatches - replica.last_dispatch) / len(self.replicas)
+                busy_s[index] = (len(replica.running) + 1) * replica.window_cost_s / (1 + curiosity)
+        return sorted(busy_s, key=busy_s.__getitem__)
 
     def start(self, window: Window, index: int, now: float) -> None:
         self._dispatches += 1
@@ -77,7 +74,10 @@ class Pool:
             if not any(replica.has_room(now) for replica in self.replicas):
                 return  # thousands can wait here, when a backend has refused a burst
             avoided = resend.avoided if self._has_other_than(resend.avoided) else []
-            index = self._emptied_for(window, avoided, now) if resend.alone else self.choose(now, avoided)
+            if resend.alone:
+                index = self._emptied_for(window, avoided, now)
+            else:
+                index = next(iter(self.with_room(now, avoided)), None)
             if index is not None:
                 self._resent[window] = self.waiting.pop(window)
                 self.start(window, index, now)

@@ -66,9 +66,11 @@ class StarvationGuard:
             # The search for the longest is too dear to repeat at every dispatch.
             self._next_look = min(due, self._dispatches + _LEAST_DISPATCHES_BETWEEN)
             return None
+        return request
+
+    def rescued(self) -> None:
         self._dispatches, self._next_look = 0, _LEAST_DISPATCHES_BETWEEN
         self._longest_is_next = not self._longest_is_next
-        return request
 
 
 @dataclass(slots=True)
@@ -127,17 +129,22 @@ class Queue:
         self.lift(request)
         self._forget(request)
 
-    def pop(self, now: float, is_held: Callable[[Request], bool]) -> Request | None:
-        """None if each tenant's next request is held back."""
-        if request := self._starvation.choose(self._rescuable, self._estimates.service_rate, now):
+    def pop(self, now: float, place: Callable[[Request, bool], int | None]) -> tuple[Request, int] | None:
+        """The next request that `place` finds a replica for, and that replica. Each tenant has one try.
+
+        `place` is also told whether this is a rescue.
+        """
+        request = self._starvation.choose(self._rescuable, self._estimates.service_rate, now)
+        if request and (replica := place(request, True)) is not None:
+            self._starvation.rescued()
             self._tenants[request.attributes.tenant].order.remove(request)
-            return self._serve(request)
+            return self._serve(request), replica
         waiting = (tenant for tenant in self._tenants.values() if tenant.waiting)
         for tenant in sorted(waiting, key=lambda tenant: tenant.served_s):
-            if not is_held(request := tenant.order.pop(now)):
+            if (replica := place(request := tenant.order.pop(now), False)) is not None:
                 # Time for which it was held back earns no credit.
                 self._served_s = tenant.served_s = max(self._served_s, tenant.served_s)
-                return self._serve(request)
+                return self._serve(request), replica
             tenant.order.add(request, now)
         return None
 

@@ -6,20 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from controller.core.cost.fit import MIN_SAMPLES, RecentSamples, fit_latency
+from controller.core.cost.fit import MIN_SAMPLES, Fit, Samples, fit_latency
 from controller.core.cost.latency import LatencyModel, LatencySample, Meter, ServiceRate
-from controller.core.limit.external_load import ExternalLoad
-from controller.core.limit.learned import MAX_LIMIT, STARTING_LIMIT, Ceiling, LatencyCap, LearnedLimit
+from controller.core.external_load import ExternalLoad
+from controller.core.limit import MAX_LIMIT, STARTING_LIMIT, limit_for
 from controller.core.request import Window
 from controller.core.settings import Settings
 
-_SAMPLES_KEPT = 150
-_SAMPLES_KEPT_PER_SLOT = 8
+_FITS_PER_TURNOVER = 4  # of the recent samples
 _SIZE_MEMORY_WINDOWS = 50
 _FIRST_WINDOWS = 2
 _SHARE_OF_TIMEOUT = 0.05  # an answer that took this much of it earns one more slot
-_LOADED_SHARE = 0.5  # of its slots
-_LEAST_SHARE = 0.5  # of a learned limit that is ours however much others send, so that they cannot starve us
+_READINGS_FOR_A_KNEE = 3
 _STALL_LATENCIES, _LEAST_STALL_S = 10.0, 5.0
 
 
@@ -98,9 +96,8 @@ class ReplicaProfile:
 
     model: LatencyModel = field(default_factory=LatencyModel)
     limit: float = STARTING_LIMIT
-    ceiling: float | None = None
     mean_tokens: float = 20.0
-    seen_full: bool = False  # the model was fitted under load, and so knows the capacity
+    fitted_up_to: float = 1.0  # the highest concurrency that the model rests on
 
 
 class Replica:
@@ -109,15 +106,14 @@ class Replica:
     def __init__(self, profile: ReplicaProfile, settings: Settings, *, learns: bool = True) -> None:
         self.up = True
         self.running: dict[Window, float] = {}  # with the time of each dispatch, oldest first
-        self.recent = RecentSamples()
         self.breaker = Breaker()
-        self.fitted = False  # its model comes from its own windows, in this run
+        self.fill = math.inf  # the most windows that the objectives want it to run; see fill.py
         self.last_dispatch = 0
         self._settings = settings
         self._meter = Meter() if learns else None
         self._external = ExternalLoad()
-        self._counts: deque[tuple[int, int, int]] = deque(maxlen=5)
-        self._others = 0.0  # windows that other senders have in flight
+        self._running_while_full: deque[int] = deque(maxlen=_READINGS_FOR_A_KNEE)
+        self.others = 0.0  # windows that other senders have in flight
         self._dispatched = self._since_fit = 0
         self._stated_knee = math.inf
         self._runs_more_than_stated = False
@@ -128,10 +124,13 @@ class Replica:
     def assume(self, profile: ReplicaProfile) -> None:
         self.model = profile.model
         self.mean_tokens = profile.mean_tokens
-        self._seen_full = profile.seen_full
+        self.samples = Samples()
+        self._fit: Fit | None = None
+        self._learned_limit, self._fitted_up_to = profile.limit, profile.fitted_up_to
+        if self._meter:
+            self.samples.recall(profile.model, profile.mean_tokens, profile.fitted_up_to)
         # Slots are earned by answering, as in TCP's slow start, which also shows the fit some lone windows.
         self._slow_start = _FIRST_WINDOWS if self._meter and self.model.knee == math.inf else math.inf
-        self._learned = LearnedLimit(profile.limit, Ceiling(profile.ceiling))
         self._update()
 
     def state_knee(self, windows: int | None) -> None:
@@ -147,19 +146,41 @@ class Replica:
         self._update()
 
     @property
+    def fitted(self) -> bool:
+        """Whether its model has met its own windows, in this run."""
+        return self._fit is not None
+
+    @property
+    def knee_is_stated(self) -> bool:
+        return self.model.knee == self._stated_knee
+
+    @property
     def settled_limit(self) -> float:
-        """The limit without its dither, and without what others use of it."""
-        return min(self._settings.in_flight or self._learned.centre, self.breaker.cap)
+        """The limit once slow start is over, with what others use of it."""
+        return min(self._settings.in_flight or self._learned_limit, self.breaker.cap)
 
     @property
     def our_share(self) -> float:
         """Of the engine, when we fill our limit."""
-        return self.limit / (self.limit + self._others)
+        return self.limit / (self.limit + self.others)
+
+    @property
+    def capacity_range_per_s(self) -> tuple[float, float]:
+        """Two standard errors each way. The lower end also counts on no concurrency that was never seen."""
+        if self._fit is None:
+            return 0.0, math.inf
+        model, tokens = self.model, self.mean_tokens
+        seen, full = (model.running(min(self.settled_limit, most), tokens) for most in (self._fitted_up_to, math.inf))
+        dearest_s = model.cost_s(tokens, seen) + 2 * self._fit.cost_error_s(tokens, seen)
+        cheapest_s = model.cost_s(tokens, full) - 2 * self._fit.cost_error_s(tokens, full)
+        return self.our_share / dearest_s, self.our_share / cheapest_s if cheapest_s > 0 else math.inf
 
     @property
     def profile(self) -> ReplicaProfile:
-        limit, ceiling = self._learned.centre, self._learned.ceiling.measured
-        return ReplicaProfile(self.model, limit, ceiling, self.mean_tokens, self._seen_full)
+        return ReplicaProfile(self.model, self._learned_limit, self.mean_tokens, self._fitted_up_to)
+
+    def unstarted(self, now: float) -> float:
+        return self._meter.unstarted(now) if self._meter else 0.0
 
     def has_room(self, now: float) -> bool:
         return self.up and len(self.running) + 1 <= self._most_running and now >= self.breaker.paused_until_s
@@ -169,7 +190,7 @@ class Replica:
         if not self.running or not self.fitted or now - self._silent_since_s < _LEAST_STALL_S:
             return False
         tokens = min(window.tokens for window in self.running)
-        expected_s = self.model.latency_s(tokens, len(self.running) + self._others, self.mean_tokens)
+        expected_s = self.model.latency_s(tokens, len(self.running) + self.others, self.mean_tokens)
         return now - self._silent_since_s > _STALL_LATENCIES * expected_s
 
     def start(self, window: Window, now: float) -> None:
@@ -181,11 +202,11 @@ class Replica:
         memory = min(self._dispatched + 1, _SIZE_MEMORY_WINDOWS)
         self.mean_tokens += (window.tokens - self.mean_tokens) / memory
         if self._meter:
+            self._meter.start_interval_s = self.model.start_interval_s
             self._meter.start(window, now)
 
-    def finish(self, window: Window, tokens: int | None, now: float, *, backlog: bool) -> bool:
+    def finish(self, window: Window, tokens: int | None, now: float) -> bool:
         """Free the window's slot, and learn from it unless `tokens` is None. True if a refit is due."""
-        backlog |= self._settings.observing and len(self.running) > self.limit  # the queue is in the engine
         del self.running[window]
         if self._meter is None:
             return False
@@ -196,13 +217,13 @@ class Replica:
         self._silent_since_s, self._silent_before_idle_s = now, 0.0
         self.breaker.succeeded(window)
         self._slow_start += _SHARE_OF_TIMEOUT * self._settings.window_timeout_s / sample.latency_s
-        refit_due = self._settings.learning and self._learn(sample, backlog=backlog)
+        refit_due = self._settings.learning and self._learn(sample)
         self._update()
         return refit_due
 
     def fail(self, window: Window, fault: Fault, now: float, *, is_last_up: bool) -> float:
         """Free the window's slot. Returns the seconds for which to eject this replica, or 0."""
-        self.finish(window, None, now, backlog=False)
+        self.finish(window, None, now)
         eject_s = self._silent_before_idle_s = 0.0
         if fault is Fault.OVERLOADED:
             self.breaker.refused(len(self.running), now)
@@ -213,59 +234,56 @@ class Replica:
 
     def count_served(self, served: int, now: float) -> None:
         """Take the server's own running total of answers, to see whether others use it too."""
-        record = self._external.count(served, self._dispatched - len(self.running), len(self.running), now)
-        if record and self._external.heavy and self._settings.learning:
-            self._learned.widen()
-        if self._external.crowding == 1:
-            self._others = 0.0
+        self._external.count_served(served, self._dispatched - len(self.running), len(self.running), now)
         self._update()
 
-    def count_windows(self, running: int, waiting: int) -> None:
+    def count_windows(self, running: int, waiting: int, now: float) -> None:
         """Take the engine's own count of the windows that it runs, and of those that wait inside it."""
-        self._counts.append((running, waiting, len(self.running)))
+        self._external.count_in_flight(running + waiting, len(self.running), now)
+        if running > self._stated_knee:
+            self.state_knee(None)
+        # A few wait for the next step in any batch. At a hard knee, the number that run never moves.
+        if running and waiting:
+            readings = self._running_while_full
+            readings.append(running)
+            if readings.count(running) == readings.maxlen and running >= self._fitted_up_to - waiting:
+                self.state_knee(running)
+        self._update()
 
-    def refit(self, latency_cap: LatencyCap | None) -> None:
-        self._since_fit, self.fitted = 0, True
-        stated = math.inf if self._runs_more_than_stated else self._stated_knee
-        fit = fit_latency(self.recent.samples, self.mean_tokens, stated)
-        # Windows that ran nearly alone say little of capacity, and must not undo what a full engine showed.
-        is_loaded = fit.mean_concurrency >= _LOADED_SHARE * min(self.settled_limit, self.model.knee)
-        if is_loaded or not self._seen_full:
-            self.model, self._seen_full = fit.model, is_loaded
+    def refit(self) -> None:
+        self._since_fit = 0
+        fit = fit_latency(self.samples.all, math.inf if self._runs_more_than_stated else self._stated_knee)
+        if fit is None:
+            return
+        self._fit, self.model, self._fitted_up_to = fit, fit.model, fit.peak_concurrency
         # It stays doubted: believing too low a count again would cost throughput until the next proof.
         self._runs_more_than_stated |= fit.model.knee > self._stated_knee
-        if self._settings.in_flight is None and not self._external.heavy:
-            self._learned.retune(fit, latency_cap)
+        self._learned_limit = limit_for(self.model, self.mean_tokens, self._fitted_up_to)
         self._update()
 
-    def _learn(self, sample: LatencySample, *, backlog: bool) -> bool:
+    def _learn(self, sample: LatencySample) -> bool:
         if (crowding := self._external.crowding) > 1:
-            self._others += (sample.mean_concurrency * (crowding - 1) - self._others) / (self.limit + 1)
-            sample = sample.among(self._others, crowding)
-        slots = min(self.settled_limit, sample.mean_concurrency)
-        self.recent.add(sample, self.model, keep=max(_SAMPLES_KEPT, int(_SAMPLES_KEPT_PER_SLOT * slots)))
-        if self._settings.in_flight is None:
-            self._learned.count(backlog=backlog, alone=sample.mean_concurrency - self._others < 1.01)
-        if stretch := self.recent.follow_speed(self.model):
-            self.model = self.model.stretched(stretch)
-            return True
+            self.others += (sample.mean_concurrency * (crowding - 1) - self.others) / (self.limit + 1)
+            sample = sample.among(self.others, crowding)
+        self.samples.add(sample, self.model)
         self._since_fit += 1
-        samples = len(self.recent.samples)
-        # With nothing waiting the limit is not in use, and the fit can be lazier.
-        return samples >= MIN_SAMPLES and self._since_fit >= samples / (8 if backlog else 3)
+        recent = len(self.samples.recent)
+        is_due = recent >= MIN_SAMPLES and self._since_fit >= recent / _FITS_PER_TURNOVER
+        return self.samples.follow_speed(self.model) or is_due
 
     def _update(self) -> None:
         settings, breaker = self._settings, self.breaker
-        whole = (
-            min(self._learned.value, self._slow_start) if settings.learning else round(self._learned.centre)
-        )
-        limit = settings.in_flight or max(math.ceil(_LEAST_SHARE * whole), round(whole - self._others))
+        if self._external.crowding == 1:
+            self.others = 0.0
+        whole = min(self._learned_limit, self._slow_start if settings.learning else math.inf)
+        # Half is ours however much others send, so that they cannot starve us.
+        limit = settings.in_flight or max(math.ceil(whole / 2), round(whole - self.others))
         if not settings.observing and breaker.cap > 2 * limit:
             breaker.cap = math.inf
         trusted = 1 if breaker.on_trial else breaker.cap
         self.limit = int(min(limit, trusted))
         self._most_running = trusted if settings.observing else self.limit
-        self.window_cost_s = self.model.cost_s(self.mean_tokens, self.settled_limit) / self.our_share
+        self.window_cost_s = 1 / self.model.windows_per_s(self.settled_limit, self.mean_tokens) / self.our_share
 
 
 def service_rate_of(replicas: Sequence[Replica]) -> ServiceRate:
@@ -276,8 +294,9 @@ def service_rate_of(replicas: Sequence[Replica]) -> ServiceRate:
     total_rate = sum(rates)
     window_cost_s = token_cost_s = window_service_s = token_service_s = 0.0
     for replica, rate in zip(serving, rates, strict=True):
-        model, limit, share = replica.model, replica.settled_limit, rate / total_rate
-        cost_s = [model.cost_s(tokens, limit) / replica.our_share for tokens in (0, 1)]
+        model, limit, share = replica.model, min(replica.settled_limit, replica.fill), rate / total_rate
+        running = model.running(limit, replica.mean_tokens)
+        cost_s = [model.cost_s(tokens, running) / replica.our_share for tokens in (0, 1)]
         service_s = [model.latency_s(tokens, limit, replica.mean_tokens) for tokens in (0, 1)]
         # Twice the share: a replica gets that share of the windows, and is that share of the pool.
         window_cost_s += share * share * cost_s[0]

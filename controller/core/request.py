@@ -46,6 +46,7 @@ class Attributes:
 class Deadline(NamedTuple):
     at_s: float
     tight: bool  # it comes from the policy's tightest objective
+    allowed_miss_share: float = 0.0  # of that objective
 
 
 @dataclass(slots=True, eq=False)

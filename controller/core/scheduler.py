@@ -9,12 +9,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from controller.core.admission import Admission
 from controller.core.cost.kappa import KappaKey, Kappas
 from controller.core.cost.latency import ServiceRate
 from controller.core.deadlines import Deadlines
-from controller.core.fill import holds_back
+from controller.core.fill import TIGHT_BID, Prices, bid
 from controller.core.orders import OrderName
 from controller.core.pool import Pool, Verdict
 from controller.core.queue import Queue
@@ -45,6 +46,7 @@ class Scheduler:
         self.admission = Admission(settings, self.queue, self.pool, self.kappas)
         self.demand = self.admission.demand
         self._learns = learns
+        self._prices: WeakKeyDictionary[Replica, Prices] = WeakKeyDictionary()
         self._sized_with: dict[KappaKey, float] = {}
 
     @property
@@ -102,10 +104,11 @@ class Scheduler:
     def dispatch(self, now: float) -> list[Window]:
         """Fill every free slot. Each window returned is in flight until `finish`."""
         windows = list(self.pool.start_resends(now)) if self.pool.waiting else []
-        while self.queue.waiting_since_s and (index := self.pool.choose(now)) is not None:
-            request = self.queue.pop(now, partial(self._is_held, self.replicas[index], now))
-            if request is None:
+        while self.queue.waiting_since_s and (free := self.pool.with_room(now)):
+            placed = self.queue.pop(now, partial(self._place, free, now))
+            if placed is None:
                 break
+            request, index = placed
             window = request.ready.popleft()
             window.tokens = self.kappas.tokens_of(window)
             self.pool.start(window, index, now)
@@ -131,8 +134,9 @@ class Scheduler:
         """
         replica = self.replicas[window.replica]
         self.pool.release(window, succeeded=tokens is not None)
-        if replica.finish(window, tokens, now, backlog=bool(self.queue.waiting_since_s)):
-            replica.refit(self.deadlines.latency_cap() if self.settings.goal is Goal.LATENCY else None)
+        if replica.finish(window, tokens, now):
+            replica.refit()
+            self._follow_fill(replica, now)
             self.update_service_rate()
         if self._learns and self.settings.learning and tokens is not None and whole and window.audio_s > 0:
             attributes = window.request.attributes
@@ -177,15 +181,31 @@ class Scheduler:
         self.pool.service_rate = service_rate_of(self.replicas)
         self.admission.follow_capacity()
 
-    def _is_held(self, replica: Replica, now: float, request: Request) -> bool:
-        """Under any other order, tighter work could be waiting behind the request."""
-        if self.order is not OrderName.DEADLINE or self.settings.goal is Goal.THROUGHPUT:
-            return False
-        return any(
-            holds_back(request, replica, len(self.replicas), each, self.backlog_s, now)
-            for each in self.deadlines.loads
-            if each.objective.within_s < request.within_s and each.is_expected(now)
-        )
+    def _place(self, free: list[int], now: float, request: Request, is_rescue: bool) -> int | None:
+        """The first of these replicas whose price the request bids."""
+        offered = self._most_bid
+        # Under any other order, tighter work could be waiting behind the request.
+        if self.order is OrderName.DEADLINE and not is_rescue and self.settings.goal is Goal.LATENCY:
+            if self.settings.in_flight is None or request.can_wait(self.backlog_s, now):
+                offered = bid(request, self.backlog_s, now)
+        if offered == math.inf:
+            return free[0]
+        tokens = request.window_tokens
+        return next((it for it in free if self._prices_of(self.replicas[it], now).of_next(tokens, now) <= offered), None)
+
+    @property
+    def _most_bid(self) -> float:
+        settings = self.settings
+        return TIGHT_BID if settings.goal is Goal.LATENCY and not (settings.in_flight or settings.observing) else math.inf
+
+    def _prices_of(self, replica: Replica, now: float) -> Prices:
+        prices, expected = self._prices.get(replica), self.deadlines.expected(now)
+        if prices is None or prices.model is not replica.model or prices.expected is not expected:
+            prices = self._prices[replica] = Prices(replica, expected)
+        return prices
+
+    def _follow_fill(self, replica: Replica, now: float) -> None:
+        replica.fill = self._prices_of(replica, now).fill_at(self._most_bid)
 
     def _enqueue(self, request: Request, now: float) -> None:
         self.kappas.size(request)

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from controller.backends.backend import Backend
 from controller.core.cost.latency import LatencyModel
-from controller.core.limit.learned import MAX_LIMIT
+from controller.core.limit import MAX_LIMIT
 from controller.core.replicas import ReplicaProfile
 from controller.core.request import Task
 from controller.core.scheduler import Scheduler

@@ -2,19 +2,34 @@
 
     running  r = min(concurrency, K)
     service  S = a + b·n + (r − 1) · (h·n + p · (n + 1) / (m + 1))
-    latency    = S + max(0, concurrency − K) · cost(m)
+    latency    = S + (concurrency − r) · cost(m)
 
 n is the window's tokens and m those of its neighbours. `a` and `b` are the fixed and per-token seconds
 of a window that runs alone. In a batch each neighbour slows every token by `h`, and is replaced once
 in m + 1 steps by a window whose encoder pass stalls the batch for `p`. Past the hard knee K the engine
 runs no more windows, and the rest queue inside it. Blocking instances are the case h = p = 0.
+
+An engine that starts only one window in a step cannot run more than m + 1, since that is how many steps each
+stays. That knee moves with the lengths, and is rounded, because windows end in clumps.
 """
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from controller.core.request import Window
+
+_KNEE_SHARPNESS = 6  # as in a simulated batch of mixed lengths
+
+Number = TypeVar("Number", float, NDArray[np.float64])
+
+
+def started_one_a_step(concurrency: Number, neighbour_tokens: Number) -> Number:
+    """How many of those in flight are running."""
+    return (concurrency**-_KNEE_SHARPNESS + (neighbour_tokens + 1) ** -_KNEE_SHARPNESS) ** (-1 / _KNEE_SHARPNESS)
 
 
 class LatencySample(NamedTuple):
@@ -25,6 +40,9 @@ class LatencySample(NamedTuple):
     mean_concurrency: float
     neighbour_tokens: float
     starts: float  # windows dispatched while it was in flight
+    # Those sent so lately that the engine cannot have started them, as after a burst.
+    unstarted_at_start: float = 0.0
+    unstarted_at_end: float = 0.0
 
     def among(self, others: float, crowding: float) -> "LatencySample":
         """As the engine saw it, with `others` more in flight and `crowding` times as many starting."""
@@ -45,35 +63,54 @@ class LatencyModel:
     crowding_s: float = 0.0  # h
     stall_s: float = 0.0  # p
     knee: float = math.inf  # K
+    starts_one_a_step: bool = False
+
+    def most_running(self, neighbour_tokens: float) -> float:
+        return min(self.knee, neighbour_tokens + 1) if self.starts_one_a_step else self.knee
+
+    def running(self, concurrency: float, neighbour_tokens: float) -> float:
+        if self.starts_one_a_step:
+            concurrency = started_one_a_step(concurrency, neighbour_tokens)
+        return max(1.0, min(concurrency, self.knee))
 
     def latency_s(self, tokens: float, concurrency: float, neighbour_tokens: float) -> float:
-        per_neighbour_s = self.crowding_s * tokens + self.stall_s * (tokens + 1) / (neighbour_tokens + 1)
-        alone_s = self.fixed_s + self.per_token_s * tokens
-        if concurrency <= self.knee:
-            return alone_s + (concurrency - 1) * per_neighbour_s
-        queued_s = (concurrency - self.knee) * self.cost_s(neighbour_tokens, concurrency)
-        return alone_s + (self.knee - 1) * per_neighbour_s + queued_s
+        fixed_s, step_s = self.times_s(concurrency, neighbour_tokens)
+        return fixed_s + tokens * step_s
+
+    def times_s(self, concurrency: float, neighbour_tokens: float) -> tuple[float, float]:
+        """The seconds that any window takes, and those for each of its tokens."""
+        running = self.running(concurrency, neighbour_tokens)
+        stalls_s = (running - 1) * self.stall_s / (neighbour_tokens + 1)  # in each step
+        queued_s = (concurrency - running) * self.cost_s(neighbour_tokens, running)
+        step_s = self.per_token_s + (running - 1) * self.crowding_s + stalls_s
+        return self.fixed_s + stalls_s + queued_s, step_s
 
     def explained_s(self, sample: LatencySample) -> float:
         """The latency that it would give a window that has finished, knowing how many others started."""
-        running = min(sample.mean_concurrency, self.knee)
-        stalls = min(sample.starts - max(0.0, sample.concurrency_at_end - self.knee), sample.tokens + 1)
-        service_s = self.fixed_s + sample.tokens * (self.per_token_s + self.crowding_s * (running - 1))
-        queued = max(0.0, sample.concurrency_at_start - self.knee)
-        queued_s = queued and queued * self.cost_s(sample.neighbour_tokens, self.knee)
-        return service_s + self.stall_s * max(0.0, stalls) + queued_s
+        _, tokens, at_start, at_end, mean, neighbour_tokens, starts, unstarted, unstarted_at_end = sample
+        ahead, behind, running = (self.running(each, neighbour_tokens) for each in (at_start, at_end, mean))
+        stalls = max(0.0, starts - max(at_end - behind, unstarted_at_end))
+        stalls = min(stalls, tokens + 1) if self.starts_one_a_step else stalls
+        step_s = self.per_token_s + self.crowding_s * (running - 1)
+        queued_s = (at_start - ahead) * self.cost_s(neighbour_tokens, ahead)
+        queued_s += max(0.0, unstarted - (at_start - ahead)) * (self.stall_s + self.starts_one_a_step * step_s)
+        return self.fixed_s + tokens * step_s + self.stall_s * stalls + queued_s
 
-    def stretched(self, ratio: float) -> "LatencyModel":
-        a, b, h, p = self.fixed_s, self.per_token_s, self.crowding_s, self.stall_s
-        return LatencyModel(ratio * a, ratio * b, ratio * h, ratio * p, self.knee)
+    @property
+    def start_interval_s(self) -> float:
+        """The least time from one window's start to the next's."""
+        return self.stall_s + self.starts_one_a_step * self.per_token_s
 
     def shared_s(self, tokens: float) -> float:
         """The part of a lone window's time that overlaps with its neighbours'."""
         return self.fixed_s - self.stall_s + (self.per_token_s - self.crowding_s) * tokens
 
-    def cost_s(self, tokens: float, concurrency: float) -> float:
+    def cost_s(self, tokens: float, running: float) -> float:
         """The engine time that one window uses up: the inverse of throughput."""
-        return self.stall_s + self.crowding_s * tokens + self.shared_s(tokens) / min(concurrency, self.knee)
+        return self.stall_s + self.crowding_s * tokens + self.shared_s(tokens) / running
+
+    def windows_per_s(self, concurrency: float, tokens: float) -> float:
+        return 1 / self.cost_s(tokens, self.running(concurrency, tokens))
 
 
 class _Reading(NamedTuple):
@@ -82,6 +119,7 @@ class _Reading(NamedTuple):
     window_seconds: float
     turnover: float
     starts: int
+    unstarted: float
 
 
 class Meter:
@@ -97,19 +135,28 @@ class Meter:
         self._window_seconds = 0.0  # ∫ concurrency
         self._turnover = 0.0  # ∫ Σ 1 / (tokens + 1)
         self._turnover_rate = 0.0
+        self._unstarted = 0.0
+        self.start_interval_s = 0.0
+
+    def unstarted(self, now: float) -> float:
+        """Windows that were sent faster than the engine can start them."""
+        started = (now - self._clock_s) / self.start_interval_s if self.start_interval_s else math.inf
+        return max(0.0, self._unstarted - started)
 
     def start(self, window: Window, now: float) -> None:
         self._advance(now)
         self._turnover_rate += 1 / (window.tokens + 1)
         self._starts += 1
         self._started[window] = _Reading(
-            now, len(self._started) + 1, self._window_seconds, self._turnover, self._starts
+            now, len(self._started) + 1, self._window_seconds, self._turnover, self._starts, self._unstarted
         )
+        self._unstarted += 1
 
     def stop(self, window: Window, tokens: float, now: float) -> LatencySample:
         self._advance(now)
         start = self._started.pop(window)
         self._turnover_rate -= 1 / (window.tokens + 1)
+        self._unstarted = min(self._unstarted, self._starts - start.starts)  # they start in order
         latency_s = max(now - start.at_s, 1e-6)
         neighbour_seconds = max(0.0, self._window_seconds - start.window_seconds - latency_s)
         neighbour_turnover = self._turnover - start.turnover - latency_s / (window.tokens + 1)
@@ -126,9 +173,12 @@ class Meter:
             mean_concurrency,
             neighbour_tokens,
             self._starts - start.starts,
+            start.unstarted,
+            self._unstarted,
         )
 
     def _advance(self, now: float) -> None:
+        self._unstarted = self.unstarted(now)
         if self._started:
             self._window_seconds += len(self._started) * (now - self._clock_s)
             self._turnover += self._turnover_rate * (now - self._clock_s)

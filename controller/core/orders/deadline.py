@@ -12,16 +12,18 @@ and Hodgson, 1968). A request that can no longer meet a deadline falls to its ne
 """
 
 import heapq
+from bisect import bisect_left, insort
+from operator import attrgetter
 
 from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
-# Predicted service is multiplied by these. A tight request is cheap, so it is worth trying on even odds.
-_TIGHT_MARGIN, _LOOSE_MARGIN = 1.0, 1.2
-# Deferring is a bet that the overload goes on, and pays in proportion to the cost saved. So a predicted
-# wait is multiplied by (costliest / this one's cost) / _EVEN_BET_COST_RATIO, up to _MOST_CAUTION.
-_EVEN_BET_COST_RATIO = 2.0
-_MOST_CAUTION = 1.5
+# A request is tried on even odds, but triage leaves it this share of its service to spare.
+_SPARE_SERVICE = 0.2
+_TS=0.2
+_BET=2.0
+_CAUT=1.5
+_LATE=0.0
 _LEAST_SHARE_LEFT = 0.1
 # Triage looks at this many of the most urgent, and is repeated when an eighth as many have been served.
 _TRIAGE_DEPTH = 128
@@ -35,23 +37,53 @@ class _Group:
         self.pops_until_triage = 0
 
 
+class _Late:
+    """Oldest first, but for as many of the very oldest as their objective allows to miss.
+
+    Those are beyond its percentile however soon they go. So when too many are late, the percentile grows
+    by degrees, and does not jump to the time at which the queue empties.
+    """
+
+    def __init__(self) -> None:
+        self._requests: list[Request] = []
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, request: Request) -> None:
+        insort(self._requests, request, key=attrgetter("serial"))
+
+    def discard(self, request: Request) -> None:
+        place = bisect_left(self._requests, request.serial, key=attrgetter("serial"))
+        if self._requests[place : place + 1] == [request]:
+            del self._requests[place]
+
+    def pop(self, newest_serial: int) -> Request:
+        oldest = self._requests[0]
+        share = oldest.deadlines[-1].allowed_miss_share if oldest.deadlines else 0.0
+        allowed = int(share * (newest_serial - oldest.serial))
+        return self._requests.pop(allowed if allowed < len(self._requests) else 0)
+
+
 class DeadlineOrder(Order):
     def __init__(self, estimates: Estimates) -> None:
         super().__init__(estimates)
         self._tight = _Group()
         self._loose = _Group()
-        self._late = RequestHeap()
+        self._late = _Late()
+        self._newest_serial = 0
 
     def add(self, request: Request, now: float) -> None:
+        self._newest_serial = max(self._newest_serial, request.serial)
         service_rate = self._estimates.service_rate
         service_s = service_rate.service_s(request.window_tokens)
         other_windows_s = (request.windows_left - 1) * service_rate.cost_s(1, request.window_tokens)
-        for at_s, tight in request.deadlines or ():
-            latest_start_s = at_s - other_windows_s - service_s * (_TIGHT_MARGIN if tight else _LOOSE_MARGIN)
+        for at_s, tight, _ in request.deadlines or ():
+            latest_start_s = at_s - other_windows_s - service_s
             if now <= latest_start_s:
                 (self._tight if tight else self._loose).on_time.push(request, latest_start_s)
                 return
-        self._late.push(request, request.arrived_s)
+        self._late.add(request)
 
     def remove(self, request: Request) -> None:
         for group in (self._tight, self._loose):
@@ -66,14 +98,14 @@ class DeadlineOrder(Order):
                     if not self._late or not request.can_wait(self._estimates.backlog_s, now):
                         return request
                     self.add(request, now)
-                    return self._late.pop()[1]
+                    return self._late.pop(self._newest_serial)
             # A request can fall from a loose deadline to a tight one, if its audio lengthens the tight one.
             if not self._tight.on_time:
-                return self._late.pop()[1]
+                return self._late.pop(self._newest_serial)
 
     @staticmethod
     def surely_precedes(waiting: Request, newcomer: Request, now: float) -> bool:
-        due_first = any(now < at_s <= newcomer.client_deadline_s for at_s, _ in waiting.deadlines or ())
+        due_first = any(now < at_s <= newcomer.client_deadline_s for at_s, _, _ in waiting.deadlines or ())
         return due_first and waiting.tokens <= newcomer.tokens
 
     def _pop_on_time(self, group: _Group, now: float) -> Request | None:
@@ -103,8 +135,9 @@ class DeadlineOrder(Order):
                 continue
             cost_s = service_rate.cost_s(request.windows_left, request.tokens) / share
             heapq.heappush(kept, (-cost_s, -request.serial, latest_start_s, request))
-            caution = min(_MOST_CAUTION, -kept[0][0] / cost_s / _EVEN_BET_COST_RATIO)
-            if now + caution * wait_s > latest_start_s:
+            caution = min(_CAUT, -kept[0][0] / cost_s / _BET)
+            spare_s = (_TS if group is self._tight else _SPARE_SERVICE) * service_rate.service_s(request.window_tokens)
+            if now + caution * wait_s + spare_s > latest_start_s:
                 minus_cost_s, _, its_latest_start_s, costliest = heapq.heappop(kept)
                 group.deferred.push(costliest, its_latest_start_s)
                 wait_s += minus_cost_s

@@ -208,7 +208,7 @@ class Metrics:
             "replica_ejections_total": {each.backend.address: each.ejections for each in endpoints},
             "in_flight": {address: len(each.running) for address, each in replicas},
             "in_flight_limit": {address: each.limit for address, each in replicas},
-            "prediction_error_ratio": {address: math.expm1(it.recent.log_error) for address, it in replicas},
+            "prediction_error_ratio": {address: math.expm1(it.samples.log_error) for address, it in replicas},
             "window_seconds": self._windows,
             "retries_total": {fault: dispatcher.retries[fault] for fault in Fault},
         }

@@ -1,1 +1,0 @@
-"""How many windows a replica may have in flight."""
