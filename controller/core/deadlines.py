@@ -7,11 +7,8 @@ This runs under every order, so that a switch to `deadline` finds its history re
 
 import math
 from collections import deque
-from collections.abc import Iterable
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 from controller.core.request import Deadline, Request
 from controller.core.slo import Objective
@@ -19,34 +16,38 @@ from controller.core.slo import Objective
 _FOR_ALL_PERCENTILE = 90
 _MARGIN = 0.12  # of the traffic that the objective could leave out
 _SIZES_KEPT = 500
-_WINDOWS_KEPT = 64
+_SORTS_PER_TURNOVER = 16
+_FINEST_STRATUM = 32
 _LOAD_MEMORY_S = 3.0
 _GAPS_TO_FORGET, _GAP_KEPT_PER_REQUEST = 3.0, 0.98
 
-
-class Expected(NamedTuple):
-    """Windows like those that have lately had deadlines. Each objective's weights add up to 1."""
-
-    tokens: NDArray[np.float64]
-    allowance_s: NDArray[np.float64]  # what was left of it at admission
-    weight: NDArray[np.float64]
+T = TypeVar("T", float, tuple[float, float, float])
 
 
-class _Cheapest:
-    """The size below which `share` of recent requests fall."""
+class ExpectedWindow(NamedTuple):
+    """It stands for a share of an objective's recent requests."""
 
-    def __init__(self, share: float) -> None:
-        self.tokens = math.inf
-        self._share = share
-        self._sizes: deque[float] = deque(maxlen=_SIZES_KEPT)
+    tokens: float
+    allowance_s: float  # what was left of it at admission
+    share: float
+
+
+class _Ranking(Generic[T]):
+    """Recent values in order. Sorting is dear, so the order is a little out of date."""
+
+    def __init__(self) -> None:
+        self.sorted: list[T] = []
+        self._values: deque[T] = deque(maxlen=_SIZES_KEPT)
         self._since_sort = 0
 
-    def add(self, tokens: float) -> None:
-        self._sizes.append(tokens)
+    def add(self, value: T) -> bool:
+        """True if it has been sorted again."""
+        self._values.append(value)
         self._since_sort += 1
-        if self._since_sort >= len(self._sizes) / 16:
-            self._since_sort = 0
-            self.tokens = sorted(self._sizes)[int(self._share * len(self._sizes))]
+        if self._since_sort < len(self._values) / _SORTS_PER_TURNOVER:
+            return False
+        self._since_sort, self.sorted = 0, sorted(self._values)
+        return True
 
 
 class ObjectiveLoad:
@@ -54,9 +55,10 @@ class ObjectiveLoad:
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self.requests = 0
-        self.recent: deque[tuple[float, float]] = deque(maxlen=_WINDOWS_KEPT)  # tokens and allowance
-        self._served = _Cheapest(1 - objective.allowed_miss_share * (1 - _MARGIN))
+        self.expected: list[ExpectedWindow] = []
+        self._most_tokens = math.inf
+        self._sizes: _Ranking[float] = _Ranking()
+        self._tightness: _Ranking[tuple[float, float, float]] = _Ranking()
         self._windows = self._tokens = 0.0  # arrivals of the last few seconds, decayed
         self._last_s = -math.inf
         self._long_gap_s = 0.0
@@ -66,9 +68,10 @@ class ObjectiveLoad:
         if not self.objective.match.covers(request.attributes, request.audio_s):
             return False
         arriving = request.deadlines is None
-        if arriving and self.objective.percentile < _FOR_ALL_PERCENTILE:
-            self._served.add(request.tokens)
-        if request.tokens > self._served.tokens:
+        if arriving and self.objective.percentile < _FOR_ALL_PERCENTILE and self._sizes.add(request.tokens):
+            share = 1 - self.objective.allowed_miss_share * (1 - _MARGIN)
+            self._most_tokens = self._sizes.sorted[int(share * len(self._sizes.sorted))]
+        if request.tokens > self._most_tokens:
             return False
         if arriving:
             self._count(request)
@@ -90,11 +93,22 @@ class ObjectiveLoad:
         if math.isfinite(gap_s := request.arrived_s - self._last_s):
             self._long_gap_s = max(gap_s, self._long_gap_s * _GAP_KEPT_PER_REQUEST)
         self._last_s = max(self._last_s, request.arrived_s)
-        self.requests += 1
-        self.recent.append((request.window_tokens, self.objective.allowance_s(request.audio_s) - request.spent_s))
+        tokens, allowance_s = request.window_tokens, self.objective.allowance_s(request.audio_s)
+        left_s = max(0.0, allowance_s - request.spent_s)
+        if self._tightness.add((left_s / tokens, tokens, left_s)):
+            self.expected = list(_strata(self._tightness.sorted))
 
     def _kept(self, now: float) -> float:
         return math.exp(min(0.0, self._last_s - now) / _LOAD_MEMORY_S)
+
+
+def _strata(ranked: Sequence[tuple[float, float, float]]) -> Iterator[ExpectedWindow]:
+    """The easier half, the next quarter, and so on: it is the hardest few that miss first."""
+    end = len(ranked)
+    while end:
+        start = end // 2 if end > len(ranked) / _FINEST_STRATUM else 0
+        yield ExpectedWindow(*ranked[(start + end) // 2][1:], (end - start) / len(ranked))
+        end = start
 
 
 class Deadlines:
@@ -102,7 +116,6 @@ class Deadlines:
         self.loads = sorted(map(ObjectiveLoad, objectives), key=lambda each: each.objective.within_s)
         tightest_s = self.loads[0].objective.within_s
         self._tight = [each for each in self.loads if each.objective.within_s == tightest_s]
-        self._expected, self._expected_key = Expected(*np.empty((3, 0))), [0]
 
     def assign(self, request: Request) -> None:
         """Set the request's deadlines. Call again whenever its length or attributes are corrected."""
@@ -120,14 +133,5 @@ class Deadlines:
         windows, tokens = zip(*(each.demand(now) for each in self._tight), strict=True)
         return sum(windows), sum(tokens)
 
-    def expected(self, now: float) -> Expected:
-        """It stays the same object until its sample has much changed, so what follows from it can be kept."""
-        key = [
-            each.is_expected(now) and len(each.recent).bit_length() + each.requests // _WINDOWS_KEPT
-            for each in self.loads
-        ]
-        if key != self._expected_key:
-            loads = (each for each, version in zip(self.loads, key, strict=True) if version)
-            rows = [(*window, 1 / len(each.recent)) for each in loads for window in each.recent]
-            self._expected, self._expected_key = Expected(*np.array(rows).reshape(-1, 3).T), key
-        return self._expected
+    def expected(self, now: float) -> list[ExpectedWindow]:
+        return [window for each in self.loads if each.is_expected(now) for window in each.expected]

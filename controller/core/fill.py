@@ -12,82 +12,62 @@ objective that is lost at any fill, or safe at any, adds nothing to the price. A
 """
 
 import math
-from bisect import bisect_left
-from typing import NamedTuple
-
-import numpy as np
+from bisect import bisect_right
+from collections.abc import Sequence
 
 from controller.core.cost.latency import LatencyModel
-from controller.core.deadlines import Expected
-from controller.core.limit import MAX_LIMIT
+from controller.core.deadlines import ExpectedWindow
 from controller.core.replicas import Replica
 from controller.core.request import Request
 
-U=0.7
 TIGHT_BID = 1.5
 _LEAST_BID, _LOOSE_BID = 0.1, 0.6
-_SHARPNESS = 6.0  # a window that is predicted to take 20% too long misses three times in four
+_SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
 _LEAST_GAIN = 0.02  # even past a knee, a window in hand hides the time between two
-_LEVELS = sorted({round(MAX_LIMIT ** (step / 70)) for step in range(71)})  # of concurrency
-_SIZES_PER_OCTAVE = 6
+U=1.0
+PW=1
 
 
 def bid(request: Request, backlog_s: float, now: float) -> float:
-    for at_s, tight, _ in request.deadlines or ():
-        if now < at_s:
-            pressure = min(1.0, backlog_s / (at_s - now))
-            return TIGHT_BID if tight else _LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID)
+    for deadline in request.deadlines or ():
+        if now < deadline.at_s:
+            pressure = min(1.0, backlog_s / (deadline.at_s - now))**PW
+            return TIGHT_BID if deadline.tight else _LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID)
     return _LOOSE_BID
 
 
-class _Table(NamedTuple):
-    """For each of `_LEVELS`."""
-
-    prices: list[float]
-    tight_latency_s: list[float]
-
-
-class Prices:
-    """Of one replica, while its model and the expected work stay the same."""
-
-    def __init__(self, replica: Replica, expected: Expected) -> None:
-        self.model, self.expected = replica.model, expected
-        self._replica = replica
-        self._by_size: dict[int, _Table] = {}
-
-    def of_next(self, tokens: float, now: float) -> float:
-        """What matters is who is there now: short windows end sooner, and each new one stalls the batch."""
-        replica, running = self._replica, len(self._replica.running)
-        if not running or not len(self.expected.tokens):
-            return -math.inf
-        turnover = 1 / (tokens + 1) + sum(1 / (window.tokens + 1) for window in replica.running)
-        prices, latency_s = self._table((running + 1) / turnover - 1)
-        level = bisect_left(_LEVELS, running + 1 + min(round(replica.others), running), hi=len(prices) - 1)
-        # A burst that has yet to start delays a newcomer as a fuller replica would.
-        delayed_s = latency_s[level] + U * replica.unstarted(now) * self.model.start_interval_s
-        return prices[max(level, bisect_left(latency_s, delayed_s) - 1)]
-
-    def fill_at(self, bid: float) -> float:
-        """The concurrency that such bids would keep up, with windows of the usual size."""
-        prices = self._table(self._replica.mean_tokens).prices if len(self.expected.tokens) else []
-        return next((level for level, price in zip(_LEVELS, prices[1:], strict=False) if price > bid), math.inf)
-
-    def _table(self, neighbour_tokens: float) -> _Table:
-        size = round(_SIZES_PER_OCTAVE * math.log2(neighbour_tokens + 1))
-        if size not in self._by_size:
-            self._by_size[size] = _tabulate(self.model, self.expected, 2 ** (size / _SIZES_PER_OCTAVE) - 1)
-        return self._by_size[size]
+def price_of_next(replica: Replica, expected: Sequence[ExpectedWindow], now: float) -> float:
+    """What matters is who is there now: short windows end sooner, and each new one stalls the batch."""
+    running = len(replica.running)
+    if not running:
+        return 0.0
+    turnover = sum([1 / (window.tokens + 1) for window in replica.running]) + 1 / (replica.mean_tokens + 1)
+    concurrency = running + 1 + min(round(replica.others), running)
+    return _price(replica.model, expected, concurrency, (running + 1) / turnover - 1, replica.unstarted(now))
 
 
-def _tabulate(model: LatencyModel, expected: Expected, neighbour_tokens: float) -> _Table:
-    """A level's price is the highest of those for getting there from any lower one."""
-    # A newcomer finds that many, and is one more.
-    fixed_s, step_s = np.array([model.times_s(level + 1, neighbour_tokens) for level in _LEVELS]).T
-    latency_s = fixed_s[:, np.newaxis] + np.outer(step_s, expected.tokens)
-    missed = 1 / (1 + (np.maximum(0.0, expected.allowance_s) / latency_s) ** _SHARPNESS) @ expected.weight
-    throughput = np.array([model.windows_per_s(level, neighbour_tokens) for level in _LEVELS])
-    throughput = throughput / throughput[-1] + _LEAST_GAIN * np.log(_LEVELS)
-    harm, gain = (each[:, np.newaxis] - each for each in (missed, throughput))
-    prices = np.divide(harm, gain, out=np.zeros_like(harm), where=np.tri(len(harm), k=-1, dtype=bool))
-    tight = expected.allowance_s <= np.median(expected.allowance_s[: 64])
-    return _Table(prices.max(axis=1).tolist(), latency_s[:, tight].mean(axis=1).tolist())
+def fill_at(offered: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> float:
+    """The concurrency that such bids would keep up, with windows of the usual size."""
+    concurrencies = range(2, math.ceil(replica.settled_limit) + 1)
+    return 1 + bisect_right(
+        concurrencies, offered, key=lambda each: _price(replica.model, expected, each, replica.mean_tokens)
+    )
+
+
+def _price(
+    model: LatencyModel, expected: Sequence[ExpectedWindow], concurrency: int, tokens: float, unstarted: float = 0.0
+) -> float:
+    """Past some point all are late already, and one more looks harmless. So half as many are tried too."""
+
+    def missed(level: int) -> float:
+        fixed_s, step_s = model.times_s(level + 1, tokens)
+        fixed_s += U * max(0.0, unstarted - (concurrency - level)) * model.start_interval_s
+        return sum([share / (1 + (allowance_s / (fixed_s + step_s * size)) ** _SHARPNESS) for size, allowance_s, share in expected])
+
+    most_per_s = model.windows_per_s(1e6, tokens)
+
+    def throughput(level: int) -> float:
+        return model.windows_per_s(level, tokens) / most_per_s + _LEAST_GAIN * math.log(level)
+
+    harm, gain = missed(concurrency), throughput(concurrency)
+    return max((harm - missed(lower)) / (gain - throughput(lower)) for lower in {concurrency - 1, concurrency // 2})

@@ -24,5 +24,8 @@ def limit_for(model: LatencyModel, mean_tokens: float, fitted_up_to: float) -> i
     shared_s = model.shared_s(mean_tokens)
     serial_s = max(1e-9, model.cost_s(mean_tokens, 1) - shared_s)
     knee = KNEE_MARGIN * model.most_running(mean_tokens) + 0.5
-    reach = max(STARTING_LIMIT, _REACH * fitted_up_to)
-    return max(2, round(min(knee, _CEILING_ODDS * shared_s / serial_s, reach, MAX_LIMIT)))
+    return max(2, round(min(knee, _CEILING_ODDS * shared_s / serial_s, reach(fitted_up_to), MAX_LIMIT)))
+
+
+def reach(fitted_up_to: float) -> int:
+    return max(STARTING_LIMIT, round(_REACH * fitted_up_to))

@@ -9,12 +9,13 @@ from enum import StrEnum
 from controller.core.cost.fit import MIN_SAMPLES, Fit, Samples, fit_latency
 from controller.core.cost.latency import LatencyModel, LatencySample, Meter, ServiceRate
 from controller.core.external_load import ExternalLoad
-from controller.core.limit import MAX_LIMIT, STARTING_LIMIT, limit_for
+from controller.core.limit import MAX_LIMIT, STARTING_LIMIT, limit_for, reach
 from controller.core.request import Window
 from controller.core.settings import Settings
 
 _FITS_PER_TURNOVER = 4  # of the recent samples
 _SIZE_MEMORY_WINDOWS = 50
+HEAD=1.3
 _FIRST_WINDOWS = 2
 _SHARE_OF_TIMEOUT = 0.05  # an answer that took this much of it earns one more slot
 _READINGS_FOR_A_KNEE = 3
@@ -108,6 +109,8 @@ class Replica:
         self.running: dict[Window, float] = {}  # with the time of each dispatch, oldest first
         self.breaker = Breaker()
         self.fill = math.inf  # the most windows that the objectives want it to run; see fill.py
+        self.price: float | None = None
+        self.price_is_passing = False
         self.last_dispatch = 0
         self._settings = settings
         self._meter = Meter() if learns else None
@@ -182,6 +185,11 @@ class Replica:
     def unstarted(self, now: float) -> float:
         return self._meter.unstarted(now) if self._meter else 0.0
 
+    @property
+    def is_at_limit(self) -> bool:
+        """Tight work may still have room."""
+        return len(self.running) >= self.limit and not self._settings.observing
+
     def has_room(self, now: float) -> bool:
         return self.up and len(self.running) + 1 <= self._most_running and now >= self.breaker.paused_until_s
 
@@ -196,7 +204,7 @@ class Replica:
     def start(self, window: Window, now: float) -> None:
         if not self.running:
             self._silent_since_s = now - self._silent_before_idle_s
-        self.running[window] = now
+        self.running[window], self.price = now, None
         self.breaker.started(window)
         self._dispatched += 1
         memory = min(self._dispatched + 1, _SIZE_MEMORY_WINDOWS)
@@ -208,6 +216,7 @@ class Replica:
     def finish(self, window: Window, tokens: int | None, now: float) -> bool:
         """Free the window's slot, and learn from it unless `tokens` is None. True if a refit is due."""
         del self.running[window]
+        self.price = None
         if self._meter is None:
             return False
         sample = self._meter.stop(window, tokens or 0, now)
@@ -283,6 +292,9 @@ class Replica:
         trusted = 1 if breaker.on_trial else breaker.cap
         self.limit = int(min(limit, trusted))
         self._most_running = trusted if settings.observing else self.limit
+        if not settings.in_flight and not settings.observing and whole >= min(self._slow_start, reach(self._fitted_up_to)):
+            # Caution about the unknown is no reason to keep tight work waiting.
+            self._most_running = min(trusted, HEAD * self.limit+1)
         self.window_cost_s = 1 / self.model.windows_per_s(self.settled_limit, self.mean_tokens) / self.our_share
 
 

@@ -9,13 +9,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from controller.core.admission import Admission
 from controller.core.cost.kappa import KappaKey, Kappas
 from controller.core.cost.latency import ServiceRate
 from controller.core.deadlines import Deadlines
-from controller.core.fill import TIGHT_BID, Prices, bid
+from controller.core.fill import TIGHT_BID, bid, fill_at, price_of_next
 from controller.core.orders import OrderName
 from controller.core.pool import Pool, Verdict
 from controller.core.queue import Queue
@@ -46,7 +45,6 @@ class Scheduler:
         self.admission = Admission(settings, self.queue, self.pool, self.kappas)
         self.demand = self.admission.demand
         self._learns = learns
-        self._prices: WeakKeyDictionary[Replica, Prices] = WeakKeyDictionary()
         self._sized_with: dict[KappaKey, float] = {}
 
     @property
@@ -188,24 +186,26 @@ class Scheduler:
         if self.order is OrderName.DEADLINE and not is_rescue and self.settings.goal is Goal.LATENCY:
             if self.settings.in_flight is None or request.can_wait(self.backlog_s, now):
                 offered = bid(request, self.backlog_s, now)
-        if offered == math.inf:
+        if not any(d.tight for d in request.deadlines):
+            free = [it for it in free if not self.replicas[it].is_at_limit]
+        if offered == math.inf and free:
             return free[0]
-        tokens = request.window_tokens
-        return next((it for it in free if self._prices_of(self.replicas[it], now).of_next(tokens, now) <= offered), None)
+        return next((index for index in free if self._price_of(self.replicas[index], now) <= offered), None)
 
     @property
     def _most_bid(self) -> float:
         settings = self.settings
         return TIGHT_BID if settings.goal is Goal.LATENCY and not (settings.in_flight or settings.observing) else math.inf
 
-    def _prices_of(self, replica: Replica, now: float) -> Prices:
-        prices, expected = self._prices.get(replica), self.deadlines.expected(now)
-        if prices is None or prices.model is not replica.model or prices.expected is not expected:
-            prices = self._prices[replica] = Prices(replica, expected)
-        return prices
+    def _price_of(self, replica: Replica, now: float) -> float:
+        """Kept until the replica's windows change, or every event would price every replica."""
+        if replica.price is None or replica.price_is_passing:
+            replica.price = price_of_next(replica, self.deadlines.expected(now), now)
+            replica.price_is_passing = replica.unstarted(now) > 0
+        return replica.price
 
     def _follow_fill(self, replica: Replica, now: float) -> None:
-        replica.fill = self._prices_of(replica, now).fill_at(self._most_bid)
+        replica.fill = fill_at(self._most_bid, replica, self.deadlines.expected(now))
 
     def _enqueue(self, request: Request, now: float) -> None:
         self.kappas.size(request)

@@ -14,6 +14,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ _KNEE_GRID = tuple(sorted({round(2 ** (power / 5)) for power in range(51)}))
 _LEAST_FIXED_S = 1e-4  # so that no prediction is zero
 _SPEED_CHANGE = 0.3  # mean log error that means the engine itself has changed
 _SPEED_SAMPLES = 8
+_ERROR = attrgetter("error")
 
 
 class Fit(NamedTuple):
@@ -86,7 +88,7 @@ def _candidates(table: NDArray[np.float64], knees: Sequence[float], one_a_step: 
 
 
 def fit_latency(samples: Collection[LatencySample], stated_knee: float = math.inf) -> Fit | None:
-    """The knee is the stated one, unless the samples show another. None if the solver fails."""
+    """None if the solver fails."""
     try:
         return _fit(np.fromiter(chain(*samples), np.float64).reshape(len(samples), -1), stated_knee)
     except (RuntimeError, ValueError):
@@ -94,12 +96,14 @@ def fit_latency(samples: Collection[LatencySample], stated_knee: float = math.in
 
 
 def _fit(table: NDArray[np.float64], stated_knee: float) -> Fit:
+    """The engine is presumed to have the stated knee, or else to start one window in a step."""
     peak = float(table[:, 2].max())
-    knees = list(dict.fromkeys((stated_knee, math.inf, *(knee for knee in _KNEE_GRID if knee < peak))))
-    stated, *others = _candidates(table, knees, False)
-    if peak > 2:
-        others += _candidates(table, knees, True)
-    best = min(stated, *others, key=lambda each: each.error) if others else stated
+    knees = [stated_knee, *(knee for knee in (math.inf, *_KNEE_GRID) if knee != stated_knee and not peak <= knee < math.inf)]
+    candidates = _candidates(table, knees, False)
+    presumed, best = candidates[0], min(candidates, key=_ERROR)
+    if stated_knee == math.inf:
+        presumed, other = _candidates(table, [math.inf, best.knee], True)
+        best = min(presumed, other, best, key=_ERROR)
 
     residuals = best.design @ best.times_s - 1
     correlation = min(0.8, max(0.0, residuals[1:] @ residuals[:-1] / best.error**2))
@@ -108,13 +112,11 @@ def _fit(table: NDArray[np.float64], stated_knee: float) -> Fit:
     def is_evident(error_ratio: float) -> bool:
         return 2 * independent * math.log(error_ratio) > _KNEE_EVIDENCE
 
-    plain = best.knee <= _PLAIN_KNEE_SHARE * peak and stated.error > _PLAIN_ERROR_RATIO * best.error
-    overruled = best.knee <= stated_knee or is_evident(_error_ratio_of_waiting(table, stated_knee))
-    if not plain:
-        # The simplest that the samples do not speak against.
-        simpler = [stated, *(each for each in others if each.knee == stated_knee)]
-        fitting = (each for each in simpler if not overruled or not is_evident(each.error / best.error))
-        best = next(fitting, best)
+    plain = best.knee <= _PLAIN_KNEE_SHARE * peak and presumed.error > _PLAIN_ERROR_RATIO * best.error
+    if best.knee > stated_knee:
+        best = best if is_evident(_error_ratio_of_waiting(table, stated_knee)) else presumed
+    elif not plain:
+        best = next(each for each in (presumed, candidates[0], best) if not is_evident(each.error / best.error))
 
     fixed_s, *times_s = best.times_s.tolist()
     model = LatencyModel(max(fixed_s, _LEAST_FIXED_S), *times_s, best.knee, best.starts_one_a_step)

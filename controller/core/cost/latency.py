@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from controller.core.request import Window
 
+_LEAST_START_INTERVAL_S = 0.005  # or a model with no stalls would never see evidence of any
 _KNEE_SHARPNESS = 6  # as in a simulated batch of mixed lengths
 
 Number = TypeVar("Number", float, NDArray[np.float64])
@@ -136,11 +137,11 @@ class Meter:
         self._turnover = 0.0  # ∫ Σ 1 / (tokens + 1)
         self._turnover_rate = 0.0
         self._unstarted = 0.0
-        self.start_interval_s = 0.0
+        self.start_interval_s = _LEAST_START_INTERVAL_S
 
     def unstarted(self, now: float) -> float:
         """Windows that were sent faster than the engine can start them."""
-        started = (now - self._clock_s) / self.start_interval_s if self.start_interval_s else math.inf
+        started = (now - self._clock_s) / max(self.start_interval_s, _LEAST_START_INTERVAL_S)
         return max(0.0, self._unstarted - started)
 
     def start(self, window: Window, now: float) -> None:
