@@ -19,11 +19,13 @@ from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
 # A request is tried on even odds, but triage leaves it this share of its service to spare.
-_SPARE_SERVICE = 0.2
+_SPARE_SERVICE = 0.0
 _TS=0.2
 _BET=2.0
 _CAUT=1.5
-_LATE=0.0
+_R=0.25
+_X=0
+_K=1
 _LEAST_SHARE_LEFT = 0.1
 # Triage looks at this many of the most urgent, and is repeated when an eighth as many have been served.
 _TRIAGE_DEPTH = 128
@@ -93,7 +95,10 @@ class DeadlineOrder(Order):
 
     def pop(self, now: float) -> Request:
         while True:
-            for group in (self._tight, self._loose):
+            groups = [self._tight, self._loose]
+            if self._tight.on_time and self._loose.on_time and self._tight.on_time.least_rank - now > _R * self._estimates.service_rate.service_s(10) + _K * self._estimates.service_rate.cost_s(1, 30) / max(_LEAST_SHARE_LEFT, 1 - self._estimates.tight_load(now)) and self._loose.on_time.least_rank < self._tight.on_time.least_rank+_X:
+                groups.reverse()
+            for group in groups:
                 if request := self._pop_on_time(group, now):
                     if not self._late or not request.can_wait(self._estimates.backlog_s, now):
                         return request
