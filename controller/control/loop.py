@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from controller.control.gate import Gate
 from controller.control.observe import Observation, Observer
-from controller.control.plan import Plan, Score, Snapshot, plan, take_snapshot
+from controller.control.plan import Choice, Plan, Score, Snapshot, plan, take_snapshot
 from controller.control.regimes import Cause, Trigger
+from controller.core.fill import Fill
 from controller.core.orders import OrderName
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
@@ -26,7 +27,7 @@ _LEAST_GAIN = Score(violation=0.1, budget_spent=0.15, mean_latency_s=0.25)
 _GAIN_NAMES = ("violation of the objectives", "share of the miss budgets", "mean latency in seconds")
 # A modelled delay keeps runs repeatable. These are several times what a plan takes on an idle core.
 _PLAN_S = 0.05
-_PLAN_PER_WINDOW_S = 50e-6
+_PLAN_PER_WINDOW_S = 30e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +36,11 @@ class Decision:
     cause: Cause
     trigger: str  # the cause, in words
     inputs: Observation
-    scores: dict[OrderName, Score]
+    scores: dict[OrderName, Score]  # each at the best fill that was tried
     before: OrderName
     after: OrderName
     reason: str
+    fill: Fill = Fill.NORMAL  # after it
 
     def as_json(self, time_s: float) -> dict[str, object]:
         """`time_s` is `at_s` on the reader's clock."""
@@ -46,6 +48,7 @@ class Decision:
             "time": time_s,
             "from": self.before,
             "to": self.after,
+            "fill": self.fill,
             "cause": self.cause,
             "trigger": self.trigger,
             "reason": self.reason,
@@ -92,7 +95,7 @@ class ControlLoop:
             return None
         self._next_poll_s = now + POLL_S / 2
         seen = self.observer.observe(now)
-        if trigger := self._gate.reason_to_replan(seen, self.observer.regimes.last_edge, now):
+        if trigger := self._gate.reason_to_replan(seen, self.observer.regimes.last_edge, self._scheduler.order, now):
             self._open = _Question(now, trigger, seen, settings)
             return take_snapshot(self._scheduler, self.observer, now)
         return None
@@ -102,17 +105,17 @@ class ControlLoop:
         assert self._open is not None, "no snapshot is out"
         (asked_s, trigger, inputs, settings), self._open = self._open, None
         outdated = inputs.regime != self.observer.regimes.edges or settings is not self._scheduler.settings
-        before = self._scheduler.order
-        if plan is None or not plan.scores:
+        before, scores = Choice(self._scheduler.order, self._scheduler.fill), plan.scores if plan else {}
+        if not scores:
             after, reason = before, "the plan failed, and was dropped"
         elif outdated or now - asked_s > _STALE_AFTER_S:
             after, reason = before, "the plan was stale, and was dropped"
         else:
-            after, reason = choose(before, plan.scores)
-        if after is not before:
-            self._scheduler.switch(after, now)
-        scores = plan.scores if plan else {}
-        return self._note(Decision(now, trigger.cause, trigger.words, inputs, scores, before, after, reason))
+            after, reason = choose(before, scores)
+        if after != before:
+            self._scheduler.switch(after.order, now, after.fill)
+        best = {it.order: min(scores[each] for each in scores if each.order is it.order) for it in scores}
+        return self._note(Decision(now, *trigger, inputs, best, before.order, after.order, reason, after.fill))
 
     def _note(self, decision: Decision) -> Decision:
         if decision.after is not decision.before:
@@ -123,17 +126,26 @@ class ControlLoop:
         return decision
 
 
-def choose(current: OrderName, scores: dict[OrderName, Score]) -> tuple[OrderName, str]:
-    """The order to use, and why. A later part of the score counts only if the earlier ones lose nothing."""
+def choose(current: Choice, scores: dict[Choice, Score]) -> tuple[Choice, str]:
+    """What to use, and why. A later part of the score counts only if the earlier ones lose nothing."""
     # The other orders know nothing of the objectives, so for a lesser gain they are not worth the next burst.
-    names = _GAIN_NAMES[:1] if current is OrderName.DEADLINE else _GAIN_NAMES
-    for part, (name, least_gain) in enumerate(zip(names, _LEAST_GAIN, strict=False)):
+    usual = Choice(OrderName.DEADLINE)
+    if usual in scores:
+        best = min(scores, key=scores.__getitem__)
+        if not _is_clear_gain(scores[usual], scores[best], 0):
+            return usual, f"nothing is clearly better than {usual}"
+        current = usual if not _is_clear_gain(scores[usual], scores[current], 0) else current
+    for part, name in enumerate(_GAIN_NAMES[:1] if usual in scores else _GAIN_NAMES):
         held = scores[current]
-        rivals = [order for order in scores if all(scores[order][p] <= held[p] for p in range(part))]
-        best = min(rivals, key=lambda order: scores[order][part:])
-        if held[part] - scores[best][part] > max(least_gain, _GAIN_SHARE * held[part]):
+        rivals = [choice for choice in scores if all(scores[choice][p] <= held[p] for p in range(part))]
+        best = min(rivals, key=lambda choice: scores[choice][part:])
+        if _is_clear_gain(held, scores[best], part):
             return best, f"{best} should cut the {name} from {held[part]:.2f} to {scores[best][part]:.2f}"
-    return current, f"no order is clearly better than {current}"
+    return current, f"nothing is clearly better than {current}"
+
+
+def _is_clear_gain(held: Score, rival: Score, part: int) -> bool:
+    return held[part] - rival[part] > max(_LEAST_GAIN[part], _GAIN_SHARE * held[part])
 
 
 class VirtualLoop(ControlLoop):

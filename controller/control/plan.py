@@ -1,89 +1,106 @@
-"""Plan: heavy and rare. Replay the near future through each candidate order.
+"""Plan: heavy and rare. Replay the near future with each candidate order and fill.
 
-Every candidate starts from the present queue and meets the same forecast arrivals, in the real core, on
-engines that behave as the replicas' fitted models say. A snapshot and its plan cross to another process and
-back, so they hold no audio.
-
-The forecast is the last `lag` seconds of real arrivals, repeated. The lag is the one at which the
-recent load best matches itself, in requests and in audio, with the newest seconds counting most. In a
-steady regime or a first burst, the best match lies within the regime, so it is taken to go on. Where
-bursts recur, the match is the previous burst, so this one is expected to end as that one did.
+Every candidate starts from the present queue and meets the same forecast arrivals. The replay has the real
+queue, orders, bids and prices, and replicas that behave as their fitted models say. It refuses nobody, and
+learns nothing. A snapshot and its plan cross to another process and back, so they hold no audio.
 """
 
+import heapq
 import math
 import pickle
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
+from controller.control.forecast import forecast
 from controller.control.observe import Observer
-from controller.core.cost.kappa import KappaKey
+from controller.core.cost.latency import LatencyModel, ServiceRate
+from controller.core.deadlines import Deadlines
+from controller.core.fill import Bids, Fill, price
 from controller.core.orders import OrderName
-from controller.core.replicas import ReplicaProfile
-from controller.core.request import WINDOW_AUDIO_S, Outcome, Request
+from controller.core.queue import Queue
+from controller.core.request import Request
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.core.slo import Objective
-from controller.simulation.driver import Arrival, FittedEngine, Simulation
+from controller.simulation.driver import Arrival
 
-# The newest. A snapshot is made on the event loop, and every window in it is replayed, so both are bounded.
-_WAITING_KEPT = 1000
-_WAITING_WINDOWS_KEPT = 2000
+_MOST_WINDOWS = 600  # of the newest that wait, and as many of the forecast. It bounds a plan's time.
 _HORIZON = 3.0  # in the time of the loosest objective that is at stake
 _ALWAYS_AT_STAKE_S = 60.0
-_LEAST_ON_TIME = 0.1  # below this share, one request's luck would decide a score
-_BINS_PER_HORIZON = 30
-_LAGS_PER_BIN = 4
-_LONGEST_LAG_HORIZONS = 4
-_MEMORY_BINS = 8.0
-_MOST_WINDOWS = 800  # bounds a plan's time
+
+
+class Choice(NamedTuple):
+    order: OrderName
+    fill: Fill = Fill.NORMAL
+
+    def __str__(self) -> str:
+        return self.order if self.fill is Fill.NORMAL else f"{self.order} with {self.fill} fill"
+
+
+class _Running(NamedTuple):
+    sent_s: float
+    tokens: float
+
+
+class _ReplicaState(NamedTuple):
+    model: LatencyModel
+    limit: float
+    mean_tokens: float
+    running: list[_Running]
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     now: float
     settings: Settings
-    order: OrderName
-    profiles: list[ReplicaProfile]  # of the replicas that are up
-    running: list[Request]  # one for each window in flight
-    kappas: dict[KappaKey, float]
-    deadlines: bytes  # pickled, so that each replay gets a history of its own
+    choice: Choice
+    replicas: list[_ReplicaState]  # those that are up
+    service_rate: ServiceRate
+    deadlines: bytes  # pickled, so that the forecast is counted in a copy
     waiting: list[tuple[Request, float]]  # with the time since which each has waited
     arrivals: list[Arrival]
     regime_age_s: float
-    horizon_s: float  # for arrivals; the queue then has as long again to drain
+    horizon_s: float
 
 
 class Score(NamedTuple):
     """A candidate's predicted result. Lower is better, in this order."""
 
-    violation: float  # Σ over objectives of max(0, missed / allowed − 1, required / on time − 1)
+    violation: float  # Σ over objectives that fail of ln(missed / allowed) + ln(percentile / allowance)
     budget_spent: float  # Σ over objectives of missed share / allowed share
     mean_latency_s: float
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    scores: dict[OrderName, Score]
+    scores: dict[Choice, Score]
     replayed_windows: int
 
 
 def take_snapshot(scheduler: Scheduler, observer: Observer, now: float) -> Snapshot:
-    up, kappa_of = [replica for replica in scheduler.replicas if replica.up], scheduler.kappas.of
+    kappa_of = scheduler.kappas.of
     return Snapshot(
         now=now,
         settings=scheduler.settings,
-        order=scheduler.order,
-        profiles=[replica.profile for replica in up],
-        running=[
-            Request(window.request.arrived_s, window.audio_s, window.request.attributes, deadlines=())
-            for replica in up
-            for window in replica.running
+        choice=Choice(scheduler.order, scheduler.fill),
+        replicas=[
+            _ReplicaState(
+                each.model,
+                each.settled_limit,
+                each.mean_tokens,
+                [_Running(sent_s, window.tokens) for window, sent_s in each.running.items()],
+            )
+            for each in scheduler.replicas
+            if each.up
         ],
-        kappas=scheduler.kappas.values(),
+        service_rate=scheduler.service_rate,
         deadlines=pickle.dumps(scheduler.deadlines),
         waiting=list(_newest_waiting(scheduler))[::-1],
         arrivals=[
@@ -102,106 +119,189 @@ def _horizon_s(scheduler: Scheduler) -> float:
     return _HORIZON * max((time_s for time_s in times_s if time_s <= at_stake_s), default=at_stake_s)
 
 
+_SIZE = ("serial", "deadlines", "max_wait_s", "is_background", "tokens", "windows_left")
+
+
 def _newest_waiting(scheduler: Scheduler) -> Iterator[tuple[Request, float]]:
-    windows = 0
-    for request in scheduler.queue.newest(_WAITING_KEPT):
-        bare = Request(request.arrived_s, request.audio_s, request.attributes, deadlines=request.deadlines)
-        bare.dispatched_audio_s = request.audio_s - request.remaining_audio_s
+    windows_left = _MOST_WINDOWS
+    for request in scheduler.queue.newest(_MOST_WINDOWS):
+        size = {name: getattr(request, name) for name in _SIZE}
+        bare = Request(request.arrived_s, request.audio_s, request.attributes, **size)
+        if bare.windows_left > _MOST_WINDOWS:  # a day's recording is no reason to replay a day
+            bare.tokens, bare.windows_left = _MOST_WINDOWS * bare.window_tokens, _MOST_WINDOWS
         yield bare, scheduler.queue.waiting_since_s[request]
-        windows += request.windows_left
-        if windows > _WAITING_WINDOWS_KEPT:
+        if (windows_left := windows_left - bare.windows_left) <= 0:
             return
 
 
 def plan(snapshot: Snapshot) -> Plan:
-    future = list(forecast(snapshot.arrivals, snapshot.regime_age_s, snapshot.horizon_s, snapshot.now))
-    scores, replayed_windows = {}, 0
-    for order in dict.fromkeys([snapshot.order, *snapshot.settings.candidates]) if snapshot.profiles else ():
-        replay, ended_s = _replay(snapshot, order, future)
-        scores[order] = score(replay.requests, snapshot.settings.objectives, ended_s)
-        replayed_windows += len(replay.service_s)
-        if order is snapshot.order is OrderName.DEADLINE and not scores[order].violation:
+    if not snapshot.replicas:
+        return Plan({}, 0)
+    future, scores = _Future(snapshot), {}
+    for choice in _candidates(snapshot):
+        scores[choice] = future.score(_Replay(future, choice).run())
+        if choice == Choice(OrderName.DEADLINE) and not scores[choice].violation:
             break  # no other would be chosen
-    return Plan(scores, replayed_windows)
+    return Plan(scores, len(scores) * sum(windows for _, windows in future.sizes))
 
 
-def score(requests: Sequence[Request], objectives: Sequence[Objective], now: float) -> Score:
-    """Requests that were refused count as misses, and those still queued count by their age."""
-    requests = [
-        each if each.outcome else replace(each, outcome=Outcome.COMPLETED, ended_s=now) for each in requests
-    ]
-    violation = budget_spent = 0.0
-    for objective in objectives:
-        attainment = objective.attainment(requests)
-        missed_share = attainment.missed / max(1, attainment.requests)
-        spent = missed_share / objective.allowed_miss_share
-        # By misses alone, a median that nobody meets would be only twice its budget, and cheap to give up.
-        short = objective.percentile / 100 / max(_LEAST_ON_TIME, 1 - missed_share)
-        violation += max(0.0, spent - 1, short - 1)
-        budget_spent += spent
-    return Score(
-        violation, budget_spent, sum(request.latency_s for request in requests) / max(1, len(requests))
-    )
+def _candidates(snapshot: Snapshot) -> list[Choice]:
+    """The choice in force, and those that differ from it in one lever."""
+    settings, (order, _) = snapshot.settings, snapshot.choice
+    fills = list(Fill) if Bids(settings, order, Fill.NORMAL).most < math.inf else []
+    orders = sorted(settings.orders, key=lambda each: each is not OrderName.DEADLINE)
+    return list(dict.fromkeys([snapshot.choice, *map(Choice, orders), *(Choice(order, it) for it in fills)]))
 
 
-def _replay(snapshot: Snapshot, order: OrderName, future: Sequence[Arrival]) -> tuple[Simulation, float]:
-    scheduler = Scheduler(snapshot.settings, snapshot.profiles, snapshot.kappas, learns=False)
-    scheduler.switch(order, snapshot.now)
-    replay = Simulation(scheduler, list(map(FittedEngine, snapshot.profiles)), future)
+class _Future:
+    """The requests that every candidate meets, and all that is the same for each."""
 
-    # Windows in flight are half done on average. They hold slots, but no order can change their fate.
-    for running in snapshot.running:
-        kappa = scheduler.kappas.of(None, running.attributes.task)
-        replay.enqueue(replace(running, ready=deque()), kappa / 2, snapshot.now)
-    replay.dispatch(snapshot.now)
-    replay.requests.clear()
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.requests = [request for request, _ in snapshot.waiting]
+        self._times_s, self._tight_loads = [snapshot.now], []
+        deadlines: Deadlines = pickle.loads(snapshot.deadlines)
+        expected = deadlines.expected(snapshot.now)
+        self.price: Callable[[LatencyModel, int, int], float] = cache(
+            lambda model, concurrency, tokens: price(model, expected, concurrency, tokens)
+        )
+        for request in self._arrivals():
+            self._tight_loads.append(snapshot.service_rate.cost_s(*deadlines.tight_demand(self._times_s[-1])))
+            deadlines.assign(request)
+            self.requests.append(request)
+            self._times_s.append(request.arrived_s)
+        self._tight_loads.append(0.0)
+        self.sizes = [(request.tokens, request.windows_left) for request in self.requests]
+        self._allowances_s = [
+            (each, np.array([_allowance_s(each, request) for request in self.requests]))
+            for each in snapshot.settings.objectives
+        ]
 
-    scheduler.deadlines = pickle.loads(snapshot.deadlines)
-    for waiting, since_s in snapshot.waiting:
-        kappa = scheduler.kappas.of(waiting.attributes.language, waiting.attributes.task)
-        replay.enqueue(replace(waiting, ready=deque()), kappa, since_s)
-    replay.dispatch(snapshot.now)
+    def tight_load(self, now: float) -> float:
+        return self._tight_loads[max(0, bisect_right(self._times_s, now) - 1)]
 
-    until_s = (future[-1].at_s if future else snapshot.now) + snapshot.horizon_s
-    replay.run(until_s)
-    return replay, until_s
+    def score(self, latencies_s: Sequence[float]) -> Score:
+        return score(np.array(latencies_s), self._allowances_s)
 
-
-def forecast(
-    arrivals: Sequence[Arrival], regime_age_s: float, horizon_s: float, now: float
-) -> Iterator[Arrival]:
-    """`arrivals` are in order of time, and so is the result."""
-    if not arrivals:
-        return
-    lag_s = _best_lag_s(arrivals, regime_age_s, horizon_s, now)
-    stretch = [arrival for arrival in arrivals if arrival.at_s > now - lag_s]
-    windows = 0
-    for repeat in range(1, math.ceil(horizon_s / lag_s) + 1):
-        for arrival in stretch:
-            at_s = arrival.at_s + repeat * lag_s
-            if at_s > now + horizon_s or windows >= _MOST_WINDOWS:
+    def _arrivals(self) -> Iterator[Request]:
+        snapshot, windows = self.snapshot, 0
+        serials = count(1 + max((request.serial for request in self.requests), default=0))
+        for arrival in forecast(snapshot.arrivals, snapshot.regime_age_s, snapshot.horizon_s, snapshot.now):
+            request = Request(arrival.at_s, arrival.audio_s, arrival.attributes, serial=next(serials))
+            snapshot.settings.set_waits(request)
+            request.is_background = request.within_s > snapshot.settings.max_wait_s
+            request.size_at(arrival.tokens_per_s)
+            if (windows := windows + request.windows_left) > _MOST_WINDOWS:
                 return
-            windows += math.ceil(arrival.audio_s / WINDOW_AUDIO_S)
-            yield arrival._replace(at_s=at_s)
+            yield request
 
 
-def _best_lag_s(arrivals: Sequence[Arrival], regime_age_s: float, horizon_s: float, now: float) -> float:
-    times_s = np.array([arrival.at_s for arrival in arrivals])
-    audio_s = np.array([arrival.audio_s for arrival in arrivals])
-    bin_s = horizon_s / _BINS_PER_HORIZON
-    # Repeating a short stretch of a long regime would only repeat its noise.
-    shortest_s = max(bin_s, min(regime_age_s, horizon_s) / 2)
-    longest_s = min(now - times_s[0], _LONGEST_LAG_HORIZONS * horizon_s)
-    if longest_s <= shortest_s:
-        return max(bin_s, float(now - times_s[0]) * 1.001)
-    lags_s = np.arange(shortest_s, longest_s, bin_s / _LAGS_PER_BIN)
+def _allowance_s(objective: Objective, request: Request) -> float:
+    covered = objective.match.covers(request.attributes, request.audio_s)
+    return objective.allowance_s(request.audio_s) if covered else math.nan
 
-    ages = np.arange(_BINS_PER_HORIZON + 1)
-    edges_s = now - np.append(0.0, lags_s)[:, np.newaxis] - ages * bin_s  # the first row is the present
-    arrived = np.searchsorted(times_s, edges_s, side="right")
-    audio_in_clips = np.append(0.0, np.cumsum(audio_s)) / max(audio_s.mean(), 1e-9)
-    mismatch = np.zeros(len(lags_s))
-    for total in (arrived, audio_in_clips[arrived]):
-        load = np.sqrt(total[:, :-1] - total[:, 1:])  # the root of a count has the same noise at any rate
-        mismatch += (load[1:] - load[0]) ** 2 @ np.exp(-ages[:-1] / _MEMORY_BINS)
-    return float(lags_s[mismatch.argmin()])
+
+def score(latencies_s: np.ndarray, allowances_s: Sequence[tuple[Objective, np.ndarray]]) -> Score:
+    """An allowance is NaN for a request that the objective does not cover.
+
+    An objective that fails counts by how many are late, and by how late its percentile is. Both count as
+    logarithms, so that one which holds is not given up to soften the loss of another.
+    """
+    violation = budget_spent = 0.0
+    for objective, allowance_s in allowances_s:
+        used = (latencies_s / allowance_s)[~np.isnan(allowance_s)]
+        missed, allowed = int((used > 1).sum()), objective.allowed_miss_share
+        spent = missed / max(1, len(used)) / allowed
+        if spent > 1:
+            odds = missed / (len(used) - missed + 1) * (1 - allowed) / allowed
+            violation += math.log(max(1.0, odds) * max(1.0, np.percentile(used, objective.percentile))**LW)
+        budget_spent += spent
+    return Score(violation, budget_spent, float(latencies_s.mean()) if len(latencies_s) else 0.0)
+
+LW=1.0
+@dataclass(slots=True, eq=False)
+class _Engine:
+    """A window's latency is settled when it starts, from the windows that are running then."""
+
+    state: _ReplicaState
+    running: int = 0
+    turnover: float = field(default=0.0)  # Σ 1 / (tokens + 1)
+
+    def add(self, tokens: float, sign: int = 1) -> None:
+        self.running += sign
+        self.turnover += sign / (tokens + 1)
+
+    @property
+    def neighbour_tokens(self) -> float:
+        return (self.running + 1) / (self.turnover + 1 / (self.state.mean_tokens + 1)) - 1
+
+    def latency_s(self, tokens: float) -> float:
+        return self.state.model.latency_s(tokens, self.running, self.neighbour_tokens)
+
+
+class _Replay:
+    def __init__(self, future: _Future, choice: Choice) -> None:
+        snapshot = future.snapshot
+        self.service_rate, self.tight_load = snapshot.service_rate, future.tight_load
+        self._future, self._now = future, snapshot.now
+        self._bids = Bids(snapshot.settings, *choice)
+        self._queue = Queue(snapshot.settings, self)
+        self._queue.reorder(choice.order, self._now)
+        self._engines = [_Engine(state) for state in snapshot.replicas]
+        self._ends: list[tuple[float, int, float]] = []  # a heap, with each window's engine and tokens
+        self._ended_s: dict[Request, float] = {}
+
+    @property
+    def backlog_s(self) -> float:
+        return self.service_rate.cost_s(self._queue.windows, self._queue.tokens)
+
+    def run(self) -> list[float]:
+        """Each request's latency."""
+        future, ends = self._future, self._ends
+        for request, size in zip(future.requests, future.sizes, strict=True):
+            request.tokens, request.windows_left = size
+        for index, engine in enumerate(self._engines):
+            for window in engine.state.running:
+                engine.add(window.tokens)
+            for sent_s, tokens in engine.state.running:
+                heapq.heappush(ends, (max(self._now, sent_s + engine.latency_s(tokens)), index, tokens))
+        for request, since_s in future.snapshot.waiting:
+            self._queue.add(request, since_s)
+        coming = deque(future.requests[len(future.snapshot.waiting) :])
+        while coming or self._queue:
+            self._dispatch()
+            if coming and (not ends or coming[0].arrived_s < ends[0][0]):
+                self._now = coming[0].arrived_s
+                self._queue.add(coming.popleft(), self._now)
+            else:
+                self._now, index, tokens = heapq.heappop(ends)
+                self._engines[index].add(tokens, -1)
+        return [self._ended_s[request] - request.arrived_s for request in future.requests]
+
+    def _dispatch(self) -> None:
+        while self._queue:
+            index = min(range(len(self._engines)), key=self._share_used) if len(self._engines) > 1 else 0
+            engine, now = self._engines[index], self._now
+            if engine.running + 1 > engine.state.limit:
+                return
+            asked = engine.running and self._future.price(
+                engine.state.model, engine.running + 1, round(engine.neighbour_tokens)
+            )
+            if asked > self._bids.most:
+                return
+            placed = self._queue.pop(
+                now, lambda request, is_rescue: index if is_rescue or self._bids.of(request, self.backlog_s, now) >= asked else None
+            )
+            if placed is None:
+                return
+            request, tokens = placed[0], placed[0].window_tokens
+            engine.add(tokens)
+            end_s = now + engine.latency_s(tokens)
+            heapq.heappush(self._ends, (end_s, index, tokens))
+            self._ended_s[request] = max(end_s, self._ended_s.get(request, end_s))
+            if request.windows_left > 1:
+                request.tokens, request.windows_left = request.tokens - tokens, request.windows_left - 1
+                self._queue.add(request, now)
+
+    def _share_used(self, index: int) -> float:
+        return (self._engines[index].running + 1) / self._engines[index].state.limit

@@ -14,26 +14,55 @@ objective that is lost at any fill, or safe at any, adds nothing to the price. A
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
 
 from controller.core.cost.latency import LatencyModel
 from controller.core.deadlines import ExpectedWindow
+from controller.core.orders import OrderName
 from controller.core.replicas import Replica
 from controller.core.request import Request
+from controller.core.settings import Goal, Settings
 
-TIGHT_BID = 1.5
-_LEAST_BID, _LOOSE_BID = 0.1, 0.6
+_LEAST_BID, _MOST_BID = 0.1, 1.5
+_LOOSE=0.6
+PW=1
 _SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
 _LEAST_GAIN = 0.02  # even past a knee, a window in hand hides the time between two
-U=1.0
-PW=1
 
 
-def bid(request: Request, backlog_s: float, now: float) -> float:
-    for deadline in request.deadlines or ():
-        if now < deadline.at_s:
-            pressure = min(1.0, backlog_s / (deadline.at_s - now))**PW
-            return TIGHT_BID if deadline.tight else _LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID)
-    return _LOOSE_BID
+class Fill(StrEnum):
+    """The planner's choice. It scales every bid."""
+
+    LOW = "low"
+    NORMAL = "normal"
+    HIGH = "high"
+
+
+_SCALES = {Fill.LOW: 1 / 4, Fill.NORMAL: 1.0, Fill.HIGH: 4.0}
+
+
+class Bids(NamedTuple):
+    settings: Settings
+    order: OrderName
+    fill: Fill
+
+    @property
+    def most(self) -> float:
+        """A limit that the operator set is not lowered, except for work that can wait."""
+        settings = self.settings
+        is_free = settings.goal is Goal.THROUGHPUT or settings.in_flight or settings.observing
+        return math.inf if is_free else _SCALES[self.fill] * _MOST_BID
+
+    def of(self, request: Request, backlog_s: float, now: float) -> float:
+        # Under any other order, tighter work could be waiting behind the request.
+        if self.order is not OrderName.DEADLINE or self.settings.goal is Goal.THROUGHPUT:
+            return self.most
+        deadline = next((each for each in request.deadlines or () if now < each.at_s), None)
+        if (deadline and deadline.tight) or (self.settings.in_flight and not request.can_wait(backlog_s, now)):
+            return self.most
+        pressure = min(1.0, backlog_s / (deadline.at_s - now))**PW if deadline else 1.0
+        return _SCALES[self.fill] * (_LEAST_BID + pressure * (_LOOSE - _LEAST_BID))
 
 
 def price_of_next(replica: Replica, expected: Sequence[ExpectedWindow], now: float) -> float:
@@ -43,31 +72,38 @@ def price_of_next(replica: Replica, expected: Sequence[ExpectedWindow], now: flo
         return 0.0
     turnover = sum([1 / (window.tokens + 1) for window in replica.running]) + 1 / (replica.mean_tokens + 1)
     concurrency = running + 1 + min(round(replica.others), running)
-    return _price(replica.model, expected, concurrency, (running + 1) / turnover - 1, replica.unstarted(now))
+    return price(replica.model, expected, concurrency, (running + 1) / turnover - 1, replica.unstarted(now))
 
 
-def fill_at(offered: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> float:
-    """The concurrency that such bids would keep up, with windows of the usual size."""
-    concurrencies = range(2, math.ceil(replica.settled_limit) + 1)
-    return 1 + bisect_right(
-        concurrencies, offered, key=lambda each: _price(replica.model, expected, each, replica.mean_tokens)
-    )
+def usual_concurrency(bid: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> int:
+    """What such bids would keep in flight, with windows of the usual size."""
+    model, levels = replica.model, range(2, math.ceil(replica.settled_limit) + 1)
+    return 1 + bisect_right(levels, bid, key=lambda level: price(model, expected, level, replica.mean_tokens))
 
 
-def _price(
-    model: LatencyModel, expected: Sequence[ExpectedWindow], concurrency: int, tokens: float, unstarted: float = 0.0
+def price(
+    model: LatencyModel,
+    expected: Sequence[ExpectedWindow],
+    concurrency: int,
+    neighbour_tokens: float,
+    unstarted: float = 0.0,
 ) -> float:
-    """Past some point all are late already, and one more looks harmless. So half as many are tried too."""
+    """Of the window that brings a replica to this concurrency, behind others that it has yet to start."""
+    most_per_s = model.windows_per_s(1e6, neighbour_tokens)
 
     def missed(level: int) -> float:
-        fixed_s, step_s = model.times_s(level + 1, tokens)
-        fixed_s += U * max(0.0, unstarted - (concurrency - level)) * model.start_interval_s
-        return sum([share / (1 + (allowance_s / (fixed_s + step_s * size)) ** _SHARPNESS) for size, allowance_s, share in expected])
-
-    most_per_s = model.windows_per_s(1e6, tokens)
+        fixed_s, step_s = model.times_s(level + 1, neighbour_tokens)  # a newcomer is one more
+        fixed_s += max(0.0, unstarted - (concurrency - level)) * model.start_interval_s
+        return sum(
+            [
+                share / (1 + (allowance_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)
+                for tokens, allowance_s, share in expected
+            ]
+        )
 
     def throughput(level: int) -> float:
-        return model.windows_per_s(level, tokens) / most_per_s + _LEAST_GAIN * math.log(level)
+        return model.windows_per_s(level, neighbour_tokens) / most_per_s + _LEAST_GAIN * math.log(level)
 
-    harm, gain = missed(concurrency), throughput(concurrency)
-    return max((harm - missed(lower)) / (gain - throughput(lower)) for lower in {concurrency - 1, concurrency // 2})
+    # Past some point all are late already, and one more looks harmless. So it is held against half, too.
+    harm, gain, lower = missed(concurrency), throughput(concurrency), {concurrency - 1, concurrency // 2}
+    return max((harm - missed(level)) / (gain - throughput(level)) for level in lower)

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 WINDOW_AUDIO_S = 30.0
+_LEAST_TOKENS = 1e-3
 _SLACK_TO_WAIT = 4.0  # the time that a request must have left, over the time that the backlog would take
 
 
@@ -87,6 +88,11 @@ class Request:
         # A provisional length can be too short, and audio that is sent again is not in it.
         unsent_s = self.audio_s - self.skipped_audio_s - self.dispatched_audio_s
         return max(unsent_s, self.ready[0].audio_s if self.ready else 0.0)
+
+    def size_at(self, kappa: float) -> None:
+        audio_s = self.sized_audio_s = self.remaining_audio_s
+        self.tokens = max(_LEAST_TOKENS, audio_s * kappa)
+        self.windows_left = math.ceil(audio_s / WINDOW_AUDIO_S) or 1
 
     def can_wait(self, backlog_s: float, now: float) -> bool:
         """Whether it would be well on time even behind such a backlog."""

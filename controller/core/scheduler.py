@@ -14,13 +14,13 @@ from controller.core.admission import Admission
 from controller.core.cost.kappa import KappaKey, Kappas
 from controller.core.cost.latency import ServiceRate
 from controller.core.deadlines import Deadlines
-from controller.core.fill import TIGHT_BID, bid, fill_at, price_of_next
+from controller.core.fill import Bids, Fill, price_of_next, usual_concurrency
 from controller.core.orders import OrderName
 from controller.core.pool import Pool, Verdict
 from controller.core.queue import Queue
 from controller.core.replicas import Fault, Replica, ReplicaProfile, service_rate_of
 from controller.core.request import Request, Window
-from controller.core.settings import Goal, Settings
+from controller.core.settings import Settings
 
 _MOST_SCANNED = 1000  # the newest waiting requests, so that no event takes long however long the queue
 # Sizes are fixed when a request is queued. Past this change in κ, old and new ones no longer compare.
@@ -44,6 +44,7 @@ class Scheduler:
         self.queue = Queue(settings, self)
         self.admission = Admission(settings, self.queue, self.pool, self.kappas)
         self.demand = self.admission.demand
+        self.fill = Fill.NORMAL
         self._learns = learns
         self._sized_with: dict[KappaKey, float] = {}
 
@@ -134,8 +135,7 @@ class Scheduler:
         self.pool.release(window, succeeded=tokens is not None)
         if replica.finish(window, tokens, now):
             replica.refit()
-            self._follow_fill(replica, now)
-            self.update_service_rate()
+            self._follow_fill([replica], now)
         if self._learns and self.settings.learning and tokens is not None and whole and window.audio_s > 0:
             attributes = window.request.attributes
             language = attributes.language or language
@@ -150,8 +150,11 @@ class Scheduler:
         wanted = repeatable and in_time and request in self.admission.occupancy
         return self.pool.fail(window, fault, now, wanted=wanted)
 
-    def switch(self, order: OrderName, now: float) -> None:
-        self.queue.reorder(order, now)
+    def switch(self, order: OrderName, now: float, fill: Fill = Fill.NORMAL) -> None:
+        if order is not self.order:
+            self.queue.reorder(order, now)
+        self.fill = fill
+        self._follow_fill(self.replicas, now)
 
     def reconfigure(self, settings: Settings, now: float) -> None:
         """Apply a new policy. Requests already here keep their places and their deadlines."""
@@ -160,8 +163,8 @@ class Scheduler:
         self.settings = self.pool.settings = settings
         for replica in self.replicas:
             replica.reconfigure(settings)
-        self.update_service_rate()
         self.queue.reconfigure(settings, now)
+        self.switch(self.order, now)
         self.admission.reconfigure(settings, now)
 
     def add_replica(self) -> Replica:
@@ -179,23 +182,19 @@ class Scheduler:
         self.pool.service_rate = service_rate_of(self.replicas)
         self.admission.follow_capacity()
 
+    @property
+    def _bids(self) -> Bids:
+        return Bids(self.settings, self.order, self.fill)
+
     def _place(self, free: list[int], now: float, request: Request, is_rescue: bool) -> int | None:
         """The first of these replicas whose price the request bids."""
-        offered = self._most_bid
-        # Under any other order, tighter work could be waiting behind the request.
-        if self.order is OrderName.DEADLINE and not is_rescue and self.settings.goal is Goal.LATENCY:
-            if self.settings.in_flight is None or request.can_wait(self.backlog_s, now):
-                offered = bid(request, self.backlog_s, now)
-        if not any(d.tight for d in request.deadlines):
-            free = [it for it in free if not self.replicas[it].is_at_limit]
-        if offered == math.inf and free:
-            return free[0]
-        return next((index for index in free if self._price_of(self.replicas[index], now) <= offered), None)
-
-    @property
-    def _most_bid(self) -> float:
-        settings = self.settings
-        return TIGHT_BID if settings.goal is Goal.LATENCY and not (settings.in_flight or settings.observing) else math.inf
+        bid = self._bids.most if is_rescue else self._bids.of(request, self.backlog_s, now)
+        is_tight = any(deadline.tight for deadline in request.deadlines or ())
+        for index in free:
+            replica = self.replicas[index]
+            if (is_tight or not replica.is_at_limit) and (bid == math.inf or self._price_of(replica, now) <= bid):
+                return index
+        return None
 
     def _price_of(self, replica: Replica, now: float) -> float:
         """Kept until the replica's windows change, or every event would price every replica."""
@@ -204,8 +203,11 @@ class Scheduler:
             replica.price_is_passing = replica.unstarted(now) > 0
         return replica.price
 
-    def _follow_fill(self, replica: Replica, now: float) -> None:
-        replica.fill = fill_at(self._most_bid, replica, self.deadlines.expected(now))
+    def _follow_fill(self, replicas: Sequence[Replica], now: float) -> None:
+        bid, expected = self._bids.most, self.deadlines.expected(now)
+        for replica in replicas:
+            replica.fill = usual_concurrency(bid, replica, expected) if bid < math.inf else math.inf
+        self.update_service_rate()
 
     def _enqueue(self, request: Request, now: float) -> None:
         self.kappas.size(request)

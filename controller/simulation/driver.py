@@ -1,16 +1,14 @@
-"""Drives the real core on virtual time, on modelled engines or on those that replicas were fitted to."""
+"""Drives the real core on virtual time, on modelled engines."""
 
-import heapq
 import math
 import random
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from controller.core.replicas import ReplicaProfile
 from controller.core.request import WINDOW_AUDIO_S, Attributes, Outcome, Request, Window
 from controller.core.scheduler import Scheduler
-from controller.simulation.engines import Engine, EngineModel, Finished
+from controller.simulation.engines import Engine, EngineModel
 
 
 class Arrival(NamedTuple):
@@ -149,21 +147,3 @@ def reply_times(
         if index < len(sent_s):
             engine.submit(index, tokens[index], now)
     return replied_s
-
-
-class FittedEngine(Engine):
-    """A window's latency is settled when it starts, from the windows that are running then."""
-
-    def __init__(self, profile: ReplicaProfile) -> None:
-        super().__init__()
-        self._model = profile.model
-        self._neighbour_tokens = profile.mean_tokens
-
-    def _reschedule(self, now: float) -> None:
-        while self._waiting:
-            key, tokens = self._waiting.popleft()
-            concurrency = len(self._running) + 1
-            self._neighbour_tokens += (tokens - self._neighbour_tokens) / (concurrency + 1)
-            end_s = now + self._model.latency_s(tokens, concurrency, self._neighbour_tokens)
-            heapq.heappush(self._running, (end_s, next(self._serial), Finished(key, end_s)))
-        self.next_event_s = self._running[0][0] if self._running else math.inf

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from controller.control.plan import forecast
+from controller.control.forecast import forecast
 from controller.core.request import Attributes
 from controller.simulation.driver import Arrival
 

@@ -7,15 +7,13 @@ far more tokens than the recent median predicts is a decoding loop, and stays ou
 still counts toward the median, so a real rise is followed as soon as it is the majority.
 """
 
-import math
 from collections import deque
 from collections.abc import Mapping
 
-from controller.core.request import WINDOW_AUDIO_S, Request, Task, Window
+from controller.core.request import Request, Task, Window
 
 DEFAULT_KAPPA = 3.0  # read English: LibriSpeech has 2.96
 _MIN_KAPPA = 0.05
-_LEAST_TOKENS = 1e-3
 _KEPT_PER_WINDOW = 0.975  # a half-life of 27 windows
 _STARTING_WEIGHT_AUDIO_S = 5.0
 _LOOP_RATIO = 2.5
@@ -55,10 +53,7 @@ class Kappas:
 
     def size(self, request: Request) -> None:
         """Work out the tokens and the windows that a request has left."""
-        audio_s = request.sized_audio_s = request.remaining_audio_s
-        kappa = self.of(request.attributes.language, request.attributes.task)
-        request.tokens = max(_LEAST_TOKENS, audio_s * kappa)
-        request.windows_left = math.ceil(audio_s / WINDOW_AUDIO_S) or 1
+        request.size_at(self.of(request.attributes.language, request.attributes.task))
 
     def learn(self, language: str | None, task: Task, audio_s: float, tokens: int) -> None:
         if language is not None:

@@ -2,9 +2,10 @@
 
 Three groups, each served only when those before it have nothing that can still be on time:
 
-1. requests with the tightest objective's deadline;
+1. requests with the tightest objective's deadline. While they have time to spare, they let one of the
+   second group go first that is due sooner;
 2. those with any other deadline, which share what the first group leaves of the engine;
-3. those with none left, in order of arrival. They do go before work that can wait (see fill.py).
+3. those with none left. They do go before work that can wait (see fill.py).
 
 Within a group the earliest latest-start goes first. When they cannot all be on time, plain
 earliest-deadline-first makes them all late; here the costliest are deferred until the rest fit (Moore
@@ -18,18 +19,14 @@ from operator import attrgetter
 from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
-# A request is tried on even odds, but triage leaves it this share of its service to spare.
-_SPARE_SERVICE = 0.0
-_TS=0.2
-_BET=2.0
-_CAUT=1.5
-_R=0.25
-_X=0
-_K=1
+_SPARE_SERVICE = 0.25  # the share of its service that a tight request is to have in hand
+# Deferring a looser one is a bet that the overload goes on, and pays in proportion to the cost saved. So its
+# predicted wait is multiplied by (costliest / this one's cost) / _EVEN_BET_COST_RATIO, up to _MOST_CAUTION.
+_EVEN_BET_COST_RATIO, _MOST_CAUTION = 3.0, 1.5
 _LEAST_SHARE_LEFT = 0.1
-# Triage looks at this many of the most urgent, and is repeated when an eighth as many have been served.
-_TRIAGE_DEPTH = 128
-_TRIAGE_PERIOD = 8
+# Triage looks at this many of the most urgent, and is repeated after a third as many turns.
+_TRIAGE_DEPTH, _TRIAGE_PERIOD = 128, 3
+_SERIAL = attrgetter("serial")
 
 
 class _Group:
@@ -40,10 +37,10 @@ class _Group:
 
 
 class _Late:
-    """Oldest first, but for as many of the very oldest as their objective allows to miss.
+    """Oldest first, except for as many of the very oldest as their objective allows to miss.
 
-    Those are beyond its percentile however soon they go. So when too many are late, the percentile grows
-    by degrees, and does not jump to the time at which the queue empties.
+    Those are beyond its percentile however soon they go. So when too many are late, the percentile grows by
+    degrees, and does not jump to the time at which the queue empties.
     """
 
     def __init__(self) -> None:
@@ -53,10 +50,10 @@ class _Late:
         return len(self._requests)
 
     def add(self, request: Request) -> None:
-        insort(self._requests, request, key=attrgetter("serial"))
+        insort(self._requests, request, key=_SERIAL)
 
     def discard(self, request: Request) -> None:
-        place = bisect_left(self._requests, request.serial, key=attrgetter("serial"))
+        place = bisect_left(self._requests, request.serial, key=_SERIAL)
         if self._requests[place : place + 1] == [request]:
             del self._requests[place]
 
@@ -77,13 +74,11 @@ class DeadlineOrder(Order):
 
     def add(self, request: Request, now: float) -> None:
         self._newest_serial = max(self._newest_serial, request.serial)
-        service_rate = self._estimates.service_rate
-        service_s = service_rate.service_s(request.window_tokens)
-        other_windows_s = (request.windows_left - 1) * service_rate.cost_s(1, request.window_tokens)
+        service_rate, tokens = self._estimates.service_rate, request.window_tokens
+        needed_s = service_rate.service_s(tokens) + (request.windows_left - 1) * service_rate.cost_s(1, tokens)
         for at_s, tight, _ in request.deadlines or ():
-            latest_start_s = at_s - other_windows_s - service_s
-            if now <= latest_start_s:
-                (self._tight if tight else self._loose).on_time.push(request, latest_start_s)
+            if now <= at_s - needed_s:
+                (self._tight if tight else self._loose).on_time.push(request, at_s - needed_s)
                 return
         self._late.add(request)
 
@@ -95,10 +90,7 @@ class DeadlineOrder(Order):
 
     def pop(self, now: float) -> Request:
         while True:
-            groups = [self._tight, self._loose]
-            if self._tight.on_time and self._loose.on_time and self._tight.on_time.least_rank - now > _R * self._estimates.service_rate.service_s(10) + _K * self._estimates.service_rate.cost_s(1, 30) / max(_LEAST_SHARE_LEFT, 1 - self._estimates.tight_load(now)) and self._loose.on_time.least_rank < self._tight.on_time.least_rank+_X:
-                groups.reverse()
-            for group in groups:
+            for group in (self._loose, self._tight) if self._tight_can_yield(now) else (self._tight, self._loose):
                 if request := self._pop_on_time(group, now):
                     if not self._late or not request.can_wait(self._estimates.backlog_s, now):
                         return request
@@ -110,8 +102,22 @@ class DeadlineOrder(Order):
 
     @staticmethod
     def surely_precedes(waiting: Request, newcomer: Request, now: float) -> bool:
-        due_first = any(now < at_s <= newcomer.client_deadline_s for at_s, _, _ in waiting.deadlines or ())
+        due_first = any(now < each.at_s <= newcomer.client_deadline_s for each in waiting.deadlines or ())
         return due_first and waiting.tokens <= newcomer.tokens
+
+    def _share_left(self, now: float) -> float:
+        return max(_LEAST_SHARE_LEFT, 1 - self._estimates.tight_load(now))
+
+    def _spare_s(self, request: Request) -> float:
+        return _SPARE_SERVICE * self._estimates.service_rate.service_s(request.window_tokens)
+
+    def _tight_can_yield(self, now: float) -> bool:
+        """The busier the tight work keeps the engine, the longer it takes to make up for a window."""
+        tight, loose = self._tight.on_time, self._loose.on_time
+        if not tight or loose.least_rank >= tight.least_rank:
+            return False
+        delay_s = self._estimates.service_rate.cost_s(1, loose.first.window_tokens) / self._share_left(now)
+        return now + delay_s + self._spare_s(tight.first) < tight.least_rank
 
     def _pop_on_time(self, group: _Group, now: float) -> Request | None:
         group.pops_until_triage -= 1
@@ -128,8 +134,8 @@ class DeadlineOrder(Order):
         """Defer the costliest requests until the others can all start in time."""
         for _ in range(min(len(group.deferred), _TRIAGE_DEPTH)):
             self.add(group.deferred.pop()[1], now)
-        service_rate = self._estimates.service_rate
-        share = 1.0 if group is self._tight else max(_LEAST_SHARE_LEFT, 1 - self._estimates.tight_load(now))
+        service_rate, is_tight = self._estimates.service_rate, group is self._tight
+        share = 1.0 if is_tight else self._share_left(now)
         urgent = [group.on_time.pop() for _ in range(min(len(group.on_time), _TRIAGE_DEPTH))]
         group.pops_until_triage = len(urgent) // _TRIAGE_PERIOD
         kept: list[tuple[float, int, float, Request]] = []  # costliest first
@@ -140,9 +146,8 @@ class DeadlineOrder(Order):
                 continue
             cost_s = service_rate.cost_s(request.windows_left, request.tokens) / share
             heapq.heappush(kept, (-cost_s, -request.serial, latest_start_s, request))
-            caution = min(_CAUT, -kept[0][0] / cost_s / _BET)
-            spare_s = (_TS if group is self._tight else _SPARE_SERVICE) * service_rate.service_s(request.window_tokens)
-            if now + caution * wait_s + spare_s > latest_start_s:
+            caution = min(_MOST_CAUTION, -kept[0][0] / cost_s / _EVEN_BET_COST_RATIO)
+            if now + (wait_s + self._spare_s(request) if is_tight else caution * wait_s) > latest_start_s:
                 minus_cost_s, _, its_latest_start_s, costliest = heapq.heappop(kept)
                 group.deferred.push(costliest, its_latest_start_s)
                 wait_s += minus_cost_s

@@ -70,9 +70,14 @@ class RequestHeap:
 
     @property
     def least_rank(self) -> float:
-        while self._heap and self._live.get(self._heap[0][2]) is not self._heap[0]:
-            heapq.heappop(self._heap)
+        self._drop_removed()
         return self._heap[0][0] if self._heap else math.inf
+
+    @property
+    def first(self) -> Request:
+        """There is at least one."""
+        self._drop_removed()
+        return self._heap[0][2]
 
     def discard(self, request: Request) -> None:
         if self._live.pop(request, None) and len(self._heap) > 2 * len(self._live) + 64:
@@ -86,6 +91,10 @@ class RequestHeap:
             if self._live.get(request) is entry:
                 del self._live[request]
                 return rank, request
+
+    def _drop_removed(self) -> None:
+        while self._heap and self._live.get(self._heap[0][2]) is not self._heap[0]:
+            heapq.heappop(self._heap)
 
 
 class Fcfs(Order):
