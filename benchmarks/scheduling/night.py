@@ -17,7 +17,7 @@ from controller.traces.format import RequestRow
 COMMANDS = Objective("commands", 95, 0.8, match=Match(request_class="command"))
 NIGHTLY = Objective("nightly", 99, 6 * 3600, match=Match(request_class="batch"))
 CALL_S, COMMANDS_PER_S = 600.0, 2.0
-MOST_SLOWDOWN = {"a100": 1.2, "wide": 1.2, "slots8": 1.5}
+MOST_SLOWDOWN = {"a100": 1.2, "current": 1.2, "wide": 1.2, "slots8": 1.5}
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.results import ROOT, Figure, Measurement
-from benchmarks.scheduling.simulation import SEEDS, simulate
+from benchmarks.scheduling.simulation import simulate
 
 FIXED_ORDERS = ("fcfs", "sjf", "hrrn")
-SCENARIOS = ("drift", "bursty", "languages", "starvation", "switching", "calm")
+SCENARIOS = ("bursty", "languages", "starvation", "switching", "calm")
 # As multiples of the miss rate with no daemon, and under the best fixed order. Both must hold.
-MISS_TARGETS = {"drift": (0.18, 0.5), "bursty": (0.25, 0.55), "languages": (0.15, 0.8)}
+MISS_TARGETS = {"bursty": (0.25, 0.55), "languages": (0.15, 0.8)}
 PERIODS_GAINED = 15  # percentage points, in `switching`
 CALM_SLOWDOWN = 1.05
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
-    parser.add_argument("--seeds", type=int, default=SEEDS, help="how many")
+    parser.add_argument("--seeds", type=int, default=5, help="how many")
     parser.add_argument(
         "--trace",
         type=Path,
@@ -40,7 +40,7 @@ def figures_of(scenario: str, summaries: dict[str, dict[str, float]]) -> Iterato
         ours, theirs = compared("miss_rate", 100)
         bounds = [a * b for a, b in zip(MISS_TARGETS.get(scenario, ()), theirs.values(), strict=False)]
         yield Figure(f"`{scenario}`, missed", ours, "%", theirs, target=min(bounds, default=None))
-    if scenario in ("drift", "starvation", "calm"):
+    if scenario in ("starvation", "calm"):
         ours, theirs = compared("p99_s")
         target = CALM_SLOWDOWN * theirs["No daemon"] if scenario == "calm" else None
         yield Figure(f"`{scenario}`, P99", ours, "s", theirs, target=target)

@@ -8,8 +8,6 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.results import FIRST_SEED
 
-SEEDS = 5  # the same in each benchmark that shows `drift`, so that they agree
-
 
 def simulate(scenario: str, orders: str, seeds: int, *flags: str) -> dict[str, dict[str, float]]:
     """The median summary under each of `orders`, and under `direct`, which has no daemon."""

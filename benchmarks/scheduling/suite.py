@@ -1,6 +1,6 @@
 """Generated cases: engines, mixes of lengths, loads and policies that nobody chose by hand.
 
-Seeds below 100 are for tuning, and the results come from the seeds after FIRST_SEED.
+There are 200. Seeds below 100 are for tuning, and the results come from the 100 after FIRST_SEED.
 """
 
 import math
@@ -56,7 +56,9 @@ def draw_engine(rng: random.Random) -> EngineModel:
     if kind == "current":  # about 30 to 120 clips a second, with batched encoders and knees of 32 or more
         start_s = _between(rng, 0.004, 0.015)
         times_s = _between(rng, 0.003, 0.008), start_s / 22 * rng.uniform(0.5, 1.5), start_s
-        return BatchingModel(*times_s, max_batch=rng.choice([64, 128, 256]), max_starts=rng.choice([4, 8, 16]))
+        return BatchingModel(
+            *times_s, max_batch=rng.choice([64, 128, 256]), max_starts=rng.choice([4, 8, 16])
+        )
     if kind == "slots":
         return SlotsModel(rng.choice([1, 2, 3, 4, 8]), _between(rng, 0.08, 0.5), _between(rng, 0.003, 0.012))
     times_s = _between(rng, 0.0015, 0.012), _between(rng, 0.00005, 0.0006), _between(rng, 0.005, 0.05)
@@ -140,8 +142,15 @@ def measure(options: Namespace) -> Measurement:
         Figure("P99 over that with no daemon, median", median(tails)),
     ]
     if overloads := [each for each in results if each.load == "overload"]:
-        kept = 100 * median(it.adaptive.throughput_per_s / it.direct.throughput_per_s for it in overloads)
-        figures.append(Figure("Throughput kept in overload, median", kept, "%", better="higher", target=98))
+        kept = {
+            setup: [
+                100 * getattr(it, setup).throughput_per_s / it.direct.throughput_per_s for it in overloads
+            ]
+            for setup in ("adaptive", "hand_set")
+        }
+        for name, pick in (("median", median), ("least", min)):
+            ours, theirs = pick(kept["adaptive"]), {"Best hand-set": pick(kept["hand_set"])}
+            figures.append(Figure(f"Throughput kept in overload, {name}", ours, "%", theirs, "higher", 98))
     return Measurement(
         f"Each of {options.cases} cases draws an engine, a mix of lengths, a load, and two to four SLOs. "
         "The best hand-set choice is the fixed order and limit that did best on that very case. *Near* means "

@@ -14,6 +14,7 @@ from controller.capacity.engine_fit import describe, fit_engine
 from controller.capacity.summary import Result, judge
 from controller.control.loop import VirtualLoop
 from controller.core.cost.kappa import KappaKey, Kappas
+from controller.core.orders import OrderName
 from controller.core.replicas import ReplicaProfile
 from controller.core.request import WINDOW_AUDIO_S, Outcome, Request
 from controller.core.scheduler import Scheduler
@@ -63,9 +64,12 @@ class Replay:
             simulation.run()
             return simulation.requests
 
+        # Planning is most of a simulation's cost. It teaches nothing about the engines, and does not leave
+        # `deadline` while the objectives hold.
         settings = replace(self.settings, observing=False)
-        # Choosing an order is most of a simulation's cost, and teaches nothing about the engines.
         learning = replace(settings, learning=True, pinned_order=settings.first_order)
+        if settings.first_order is OrderName.DEADLINE:
+            settings = replace(settings, pinned_order=OrderName.DEADLINE)
         warm = Scheduler(learning, [ReplicaProfile()] * replicas)
         run(warm, self.arrivals[: _WARM_UP_REQUESTS * replicas], random.Random("warm-up"))
         profiles, kappas = [replica.profile for replica in warm.replicas], warm.kappas.values()

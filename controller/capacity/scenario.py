@@ -67,6 +67,7 @@ class BatchingKeys(Section):
     step_per_window_s: Duration = Field(alias="step_per_window")
     start_s: Duration = Field(alias="start")
     max_batch: Count = 256
+    max_starts: Count = 1
 
 
 class SlotsKeys(Section):

@@ -15,7 +15,6 @@ from controller.core.settings import Settings
 _RISKY_BACKLOG = 0.25  # of the tightest objective's time, which is also the shortest pause
 _LONGEST_PAUSE_S = 10.0
 _WRONG_PREDICTION = 0.2
-GR=1.0
 
 
 class Gate:
@@ -43,7 +42,7 @@ class Gate:
         else:
             self._trouble_since_s = math.inf
             return None
-        self._paused_until_s = now + min(_LONGEST_PAUSE_S, max(self._risky_s, GR*(now - self._trouble_since_s)))
+        self._paused_until_s = now + min(_LONGEST_PAUSE_S, max(self._risky_s, now - self._trouble_since_s))
         self._regime, self._tight_requests = seen.regime, seen.tight_requests
         return reason
 

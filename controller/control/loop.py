@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from controller.control.gate import Gate
 from controller.control.observe import Observation, Observer
-from controller.control.plan import Choice, Plan, Score, Snapshot, plan, take_snapshot
+from controller.control.plan import USUAL, Choice, Plan, Score, Snapshot, plan, take_snapshot
 from controller.control.regimes import Cause, Trigger
 from controller.core.fill import Fill
 from controller.core.orders import OrderName
@@ -22,12 +22,10 @@ POLL_S = 0.1
 _DECISIONS_KEPT, _SWITCHES_KEPT = 200, 50
 _STALE_AFTER_S = 10.0
 # A clear gain is this share of the score of the order in force, and at least this much.
-_GAIN_SHARE = 0.2
-_LEAST_GAIN = Score(violation=0.1, budget_spent=0.15, mean_latency_s=0.25)
+_GAIN_SHARE = _LEAST_GAIN = 0.2
+_SHARE_LEFT_TO_LEAVE = 0.4
 _GAIN_NAMES = ("violation of the objectives", "share of the miss budgets", "mean latency in seconds")
-# A modelled delay keeps runs repeatable. These are several times what a plan takes on an idle core.
-_PLAN_S = 0.05
-_PLAN_PER_WINDOW_S = 30e-6
+_PLAN_PER_WINDOW_S = 100e-6  # a modelled delay keeps simulations repeatable
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +93,9 @@ class ControlLoop:
             return None
         self._next_poll_s = now + POLL_S / 2
         seen = self.observer.observe(now)
-        if trigger := self._gate.reason_to_replan(seen, self.observer.regimes.last_edge, self._scheduler.order, now):
+        if trigger := self._gate.reason_to_replan(
+            seen, self.observer.regimes.last_edge, self._scheduler.order, now
+        ):
             self._open = _Question(now, trigger, seen, settings)
             return take_snapshot(self._scheduler, self.observer, now)
         return None
@@ -115,7 +115,9 @@ class ControlLoop:
         if after != before:
             self._scheduler.switch(after.order, now, after.fill)
         best = {it.order: min(scores[each] for each in scores if each.order is it.order) for it in scores}
-        return self._note(Decision(now, *trigger, inputs, best, before.order, after.order, reason, after.fill))
+        return self._note(
+            Decision(now, *trigger, inputs, best, before.order, after.order, reason, after.fill)
+        )
 
     def _note(self, decision: Decision) -> Decision:
         if decision.after is not decision.before:
@@ -128,24 +130,24 @@ class ControlLoop:
 
 def choose(current: Choice, scores: dict[Choice, Score]) -> tuple[Choice, str]:
     """What to use, and why. A later part of the score counts only if the earlier ones lose nothing."""
-    # The other orders know nothing of the objectives, so for a lesser gain they are not worth the next burst.
-    usual = Choice(OrderName.DEADLINE)
-    if usual in scores:
+    if usual := scores.get(USUAL):
+        # Forecasts are rough, and the other orders know nothing of the objectives. So any other choice
+        # must keep showing a great gain.
         best = min(scores, key=scores.__getitem__)
-        if not _is_clear_gain(scores[usual], scores[best], 0):
-            return usual, f"nothing is clearly better than {usual}"
-        current = usual if not _is_clear_gain(scores[usual], scores[current], 0) else current
-    for part, name in enumerate(_GAIN_NAMES[:1] if usual in scores else _GAIN_NAMES):
-        held = scores[current]
+        if scores[best].violation > _SHARE_LEFT_TO_LEAVE * usual.violation - _LEAST_GAIN:
+            return USUAL, f"nothing is clearly better than {USUAL}"
+        return best, _gain_in_words(best, 0, usual, scores[best])
+    held = scores[current]
+    for part in range(len(held)):
         rivals = [choice for choice in scores if all(scores[choice][p] <= held[p] for p in range(part))]
         best = min(rivals, key=lambda choice: scores[choice][part:])
-        if _is_clear_gain(held, scores[best], part):
-            return best, f"{best} should cut the {name} from {held[part]:.2f} to {scores[best][part]:.2f}"
+        if held[part] - scores[best][part] > max(_LEAST_GAIN, _GAIN_SHARE * held[part]):
+            return best, _gain_in_words(best, part, held, scores[best])
     return current, f"nothing is clearly better than {current}"
 
 
-def _is_clear_gain(held: Score, rival: Score, part: int) -> bool:
-    return held[part] - rival[part] > max(_LEAST_GAIN[part], _GAIN_SHARE * held[part])
+def _gain_in_words(choice: Choice, part: int, before: Score, after: Score) -> str:
+    return f"{choice} should cut the {_GAIN_NAMES[part]} from {before[part]:.2f} to {after[part]:.2f}"
 
 
 class VirtualLoop(ControlLoop):
@@ -162,4 +164,4 @@ class VirtualLoop(ControlLoop):
             self.answer(self._plan, now)
         if snapshot := self.poll(now):
             self._plan = plan(snapshot)
-            self._plan_arrives_s = now + _PLAN_S + _PLAN_PER_WINDOW_S * self._plan.replayed_windows
+            self._plan_arrives_s = now + _PLAN_PER_WINDOW_S * self._plan.replayed_windows

@@ -11,7 +11,7 @@ import pickle
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from typing import NamedTuple
@@ -42,6 +42,9 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         return self.order if self.fill is Fill.NORMAL else f"{self.order} with {self.fill} fill"
+
+
+USUAL = Choice(OrderName.DEADLINE)
 
 
 class _Running(NamedTuple):
@@ -140,17 +143,17 @@ def plan(snapshot: Snapshot) -> Plan:
     future, scores = _Future(snapshot), {}
     for choice in _candidates(snapshot):
         scores[choice] = future.score(_Replay(future, choice).run())
-        if choice == Choice(OrderName.DEADLINE) and not scores[choice].violation:
+        if choice == USUAL and not scores[choice].violation:
             break  # no other would be chosen
     return Plan(scores, len(scores) * sum(windows for _, windows in future.sizes))
 
 
 def _candidates(snapshot: Snapshot) -> list[Choice]:
-    """The choice in force, and those that differ from it in one lever."""
+    """Each order, and each fill of the order in force."""
     settings, (order, _) = snapshot.settings, snapshot.choice
     fills = list(Fill) if Bids(settings, order, Fill.NORMAL).most < math.inf else []
     orders = sorted(settings.orders, key=lambda each: each is not OrderName.DEADLINE)
-    return list(dict.fromkeys([snapshot.choice, *map(Choice, orders), *(Choice(order, it) for it in fills)]))
+    return list(dict.fromkeys([*map(Choice, orders), snapshot.choice, *(Choice(order, it) for it in fills)]))
 
 
 class _Future:
@@ -214,18 +217,18 @@ def score(latencies_s: np.ndarray, allowances_s: Sequence[tuple[Objective, np.nd
         spent = missed / max(1, len(used)) / allowed
         if spent > 1:
             odds = missed / (len(used) - missed + 1) * (1 - allowed) / allowed
-            violation += math.log(max(1.0, odds) * max(1.0, np.percentile(used, objective.percentile))**LW)
+            violation += math.log(max(1.0, odds) * max(1.0, np.percentile(used, objective.percentile)))
         budget_spent += spent
     return Score(violation, budget_spent, float(latencies_s.mean()) if len(latencies_s) else 0.0)
 
-LW=1.0
+
 @dataclass(slots=True, eq=False)
 class _Engine:
     """A window's latency is settled when it starts, from the windows that are running then."""
 
     state: _ReplicaState
     running: int = 0
-    turnover: float = field(default=0.0)  # Σ 1 / (tokens + 1)
+    turnover: float = 0.0  # Σ 1 / (tokens + 1)
 
     def add(self, tokens: float, sign: int = 1) -> None:
         self.running += sign
@@ -279,29 +282,30 @@ class _Replay:
         return [self._ended_s[request] - request.arrived_s for request in future.requests]
 
     def _dispatch(self) -> None:
-        while self._queue:
-            index = min(range(len(self._engines)), key=self._share_used) if len(self._engines) > 1 else 0
-            engine, now = self._engines[index], self._now
-            if engine.running + 1 > engine.state.limit:
-                return
-            asked = engine.running and self._future.price(
-                engine.state.model, engine.running + 1, round(engine.neighbour_tokens)
-            )
-            if asked > self._bids.most:
-                return
-            placed = self._queue.pop(
-                now, lambda request, is_rescue: index if is_rescue or self._bids.of(request, self.backlog_s, now) >= asked else None
-            )
-            if placed is None:
-                return
-            request, tokens = placed[0], placed[0].window_tokens
+        while self._queue and (placed := self._place_next()):
+            request, index = placed
+            engine, tokens = self._engines[index], request.window_tokens
             engine.add(tokens)
-            end_s = now + engine.latency_s(tokens)
+            end_s = self._now + engine.latency_s(tokens)
             heapq.heappush(self._ends, (end_s, index, tokens))
             self._ended_s[request] = max(end_s, self._ended_s.get(request, end_s))
             if request.windows_left > 1:
                 request.tokens, request.windows_left = request.tokens - tokens, request.windows_left - 1
-                self._queue.add(request, now)
+                self._queue.add(request, self._now)
+
+    def _place_next(self) -> tuple[Request, int] | None:
+        """Only the emptiest replica is tried."""
+        index = min(range(len(self._engines)), key=self._share_used)
+        engine = self._engines[index]
+        if engine.running and engine.running + 1 > engine.state.limit:
+            return None
+        model, tokens = engine.state.model, round(engine.neighbour_tokens)
+        asked = self._future.price(model, engine.running + 1, tokens) if engine.running else 0.0
+
+        def place(request: Request, is_rescue: bool) -> int | None:
+            return index if is_rescue or self._bids.of(request, self.backlog_s, self._now) >= asked else None
+
+        return self._queue.pop(self._now, place) if self._bids.most >= asked else None
 
     def _share_used(self, index: int) -> float:
         return (self._engines[index].running + 1) / self._engines[index].state.limit

@@ -59,7 +59,7 @@ class Admission:
     def __init__(self, settings: Settings, queue: Queue, pool: Pool, kappas: Kappas) -> None:
         self.decisions: deque[Decision] = deque()
         self.occupancy = Occupancy(settings)
-        self.demand = Demand(pool)
+        self.demand = Demand(pool, queue)
         self._settings = settings
         self._queue = queue
         self._pool = pool

@@ -120,7 +120,11 @@ class Deadlines:
     def assign(self, request: Request) -> None:
         """Set the request's deadlines. Call again whenever its length or attributes are corrected."""
         deadlines = [
-            Deadline(request.arrived_s + each.objective.allowance_s(request.audio_s), each in self._tight, each.objective.allowed_miss_share)
+            Deadline(
+                request.arrived_s + each.objective.allowance_s(request.audio_s),
+                each in self._tight,
+                each.objective.allowed_miss_share,
+            )
             for each in self.loads
             if each.takes(request)
         ]

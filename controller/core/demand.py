@@ -3,6 +3,7 @@
 import math
 
 from controller.core.pool import Pool
+from controller.core.queue import Queue
 from controller.core.request import Request
 
 _MEMORY_S = 10.0
@@ -11,8 +12,8 @@ _CALM_LOAD = 0.9
 
 
 class Demand:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, queue: Queue) -> None:
+        self._pool, self._queue = pool, queue
         self._arrivals = self._windows = self._tokens = self._held_up = 0.0  # decayed sums
         self._at_s = -math.inf
         self._outrun_since_s = math.inf
@@ -25,7 +26,8 @@ class Demand:
             windows, tokens = (
                 (self._windows / self._arrivals, self._tokens / self._arrivals) if self._arrivals else (1, 0)
             )
-        held_up = refused or all(len(it.running) >= it.limit for it in self._pool.replicas if it.up)
+        full = bool(self._queue) or all(len(it.running) >= it.limit for it in self._pool.replicas if it.up)
+        held_up = refused or full
         if not self._outruns(now, _CALM_LOAD):
             self._outrun_since_s = math.inf
         kept = self._kept(now)

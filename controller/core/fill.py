@@ -16,17 +16,16 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from controller.core.cost.latency import LatencyModel
-from controller.core.deadlines import ExpectedWindow
+from controller.core.deadlines import Deadlines, ExpectedWindow
 from controller.core.orders import OrderName
 from controller.core.replicas import Replica
 from controller.core.request import Request
 from controller.core.settings import Goal, Settings
 
-_LEAST_BID, _MOST_BID = 0.1, 1.5
-_LOOSE=0.6
-PW=1
+_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.1, 0.6, 1.5
 _SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
 _LEAST_GAIN = 0.02  # even past a knee, a window in hand hides the time between two
 
@@ -52,27 +51,40 @@ class Bids(NamedTuple):
         """A limit that the operator set is not lowered, except for work that can wait."""
         settings = self.settings
         is_free = settings.goal is Goal.THROUGHPUT or settings.in_flight or settings.observing
-        return math.inf if is_free else _SCALES[self.fill] * _MOST_BID
+        return math.inf if is_free else _SCALES[self.fill] * _TIGHT_BID
 
     def of(self, request: Request, backlog_s: float, now: float) -> float:
         # Under any other order, tighter work could be waiting behind the request.
         if self.order is not OrderName.DEADLINE or self.settings.goal is Goal.THROUGHPUT:
             return self.most
         deadline = next((each for each in request.deadlines or () if now < each.at_s), None)
-        if (deadline and deadline.tight) or (self.settings.in_flight and not request.can_wait(backlog_s, now)):
+        if (deadline and deadline.tight) or (
+            self.settings.in_flight and not request.can_wait(backlog_s, now)
+        ):
             return self.most
-        pressure = min(1.0, backlog_s / (deadline.at_s - now))**PW if deadline else 1.0
-        return _SCALES[self.fill] * (_LEAST_BID + pressure * (_LOOSE - _LEAST_BID))
+        pressure = min(1.0, backlog_s / (deadline.at_s - now)) ** 2 if deadline else 1.0
+        return _SCALES[self.fill] * (_LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID))
 
 
-def price_of_next(replica: Replica, expected: Sequence[ExpectedWindow], now: float) -> float:
-    """What matters is who is there now: short windows end sooner, and each new one stalls the batch."""
-    running = len(replica.running)
-    if not running:
-        return 0.0
-    turnover = sum([1 / (window.tokens + 1) for window in replica.running]) + 1 / (replica.mean_tokens + 1)
-    concurrency = running + 1 + min(round(replica.others), running)
-    return price(replica.model, expected, concurrency, (running + 1) / turnover - 1, replica.unstarted(now))
+class Prices:
+    """A replica's price is kept until its windows change, or every event would price every replica."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Replica, tuple[tuple[float, ...], float]] = WeakKeyDictionary()
+
+    def of_next(self, replica: Replica, deadlines: Deadlines, now: float) -> float:
+        running, unstarted = len(replica.running), replica.unstarted(now)
+        if not running:
+            return 0.0
+        state, known = (replica.last_dispatch, running, unstarted), self._known.get(replica)
+        if known is None or known[0] != state:
+            # What matters is who is there now: short windows end sooner, and each new one stalls the batch.
+            sizes = [replica.mean_tokens, *(window.tokens for window in replica.running)]
+            neighbour_tokens = len(sizes) / sum([1 / (tokens + 1) for tokens in sizes]) - 1
+            concurrency = running + 1 + min(round(replica.others), running)  # half is ours, as in the limit
+            asked = price(replica.model, deadlines.expected(now), concurrency, neighbour_tokens, unstarted)
+            known = self._known[replica] = state, asked
+        return known[1]
 
 
 def usual_concurrency(bid: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> int:

@@ -14,7 +14,7 @@ of every concurrency. The objectives have no say here: see fill.py.
 
 from controller.core.cost.latency import LatencyModel
 
-STARTING_LIMIT, MAX_LIMIT = 12, 1024
+STARTING_LIMIT, MAX_LIMIT = 20, 1024
 KNEE_MARGIN = 1.3  # so that the next window is there when one ends, and a knee that is too low is found out
 _CEILING_ODDS = 50.0
 _REACH = 3.0

@@ -9,15 +9,14 @@ from enum import StrEnum
 from controller.core.cost.fit import MIN_SAMPLES, Fit, Samples, fit_latency
 from controller.core.cost.latency import LatencyModel, LatencySample, Meter, ServiceRate
 from controller.core.external_load import ExternalLoad
-from controller.core.limit import MAX_LIMIT, STARTING_LIMIT, limit_for, reach
+from controller.core.limit import KNEE_MARGIN, MAX_LIMIT, STARTING_LIMIT, limit_for, reach
 from controller.core.request import Window
 from controller.core.settings import Settings
 
 _FITS_PER_TURNOVER = 4  # of the recent samples
-_SIZE_MEMORY_WINDOWS = 50
-HEAD=1.3
+_MEMORY_WINDOWS = 30
 _FIRST_WINDOWS = 2
-_SHARE_OF_TIMEOUT = 0.05  # an answer that took this much of it earns one more slot
+_SHARE_OF_TIMEOUT = 0.1  # an answer that took this much of it earns one more slot
 _READINGS_FOR_A_KNEE = 3
 _STALL_LATENCIES, _LEAST_STALL_S = 10.0, 5.0
 
@@ -108,9 +107,8 @@ class Replica:
         self.up = True
         self.running: dict[Window, float] = {}  # with the time of each dispatch, oldest first
         self.breaker = Breaker()
-        self.fill = math.inf  # the most windows that the objectives want it to run; see fill.py
-        self.price: float | None = None
-        self.price_is_passing = False
+        self.usual_concurrency = math.inf  # under a backlog, where the objectives lower it; see fill.py
+        self.mean_concurrency = 1.0  # that its recent windows met
         self.last_dispatch = 0
         self._settings = settings
         self._meter = Meter() if learns else None
@@ -118,7 +116,8 @@ class Replica:
         self._running_while_full: deque[int] = deque(maxlen=_READINGS_FOR_A_KNEE)
         self.others = 0.0  # windows that other senders have in flight
         self._dispatched = self._since_fit = 0
-        self._stated_knee = math.inf
+        self._stated_knee = self._counted_knee = math.inf
+        self._most_counted = 0
         self._runs_more_than_stated = False
         self._silent_since_s = 0.0
         self._silent_before_idle_s = 0.0  # or clients that give up early would hide a stall for ever
@@ -154,10 +153,6 @@ class Replica:
         return self._fit is not None
 
     @property
-    def knee_is_stated(self) -> bool:
-        return self.model.knee == self._stated_knee
-
-    @property
     def settled_limit(self) -> float:
         """The limit once slow start is over, with what others use of it."""
         return min(self._settings.in_flight or self._learned_limit, self.breaker.cap)
@@ -173,7 +168,9 @@ class Replica:
         if self._fit is None:
             return 0.0, math.inf
         model, tokens = self.model, self.mean_tokens
-        seen, full = (model.running(min(self.settled_limit, most), tokens) for most in (self._fitted_up_to, math.inf))
+        seen, full = (
+            model.running(min(self.settled_limit, most), tokens) for most in (self._fitted_up_to, math.inf)
+        )
         dearest_s = model.cost_s(tokens, seen) + 2 * self._fit.cost_error_s(tokens, seen)
         cheapest_s = model.cost_s(tokens, full) - 2 * self._fit.cost_error_s(tokens, full)
         return self.our_share / dearest_s, self.our_share / cheapest_s if cheapest_s > 0 else math.inf
@@ -204,11 +201,12 @@ class Replica:
     def start(self, window: Window, now: float) -> None:
         if not self.running:
             self._silent_since_s = now - self._silent_before_idle_s
-        self.running[window], self.price = now, None
+        self.running[window] = now
         self.breaker.started(window)
         self._dispatched += 1
-        memory = min(self._dispatched + 1, _SIZE_MEMORY_WINDOWS)
+        memory = min(self._dispatched + 1, _MEMORY_WINDOWS)
         self.mean_tokens += (window.tokens - self.mean_tokens) / memory
+        self.mean_concurrency += (len(self.running) + self.others - self.mean_concurrency) / memory
         if self._meter:
             self._meter.start_interval_s = self.model.start_interval_s
             self._meter.start(window, now)
@@ -216,7 +214,6 @@ class Replica:
     def finish(self, window: Window, tokens: int | None, now: float) -> bool:
         """Free the window's slot, and learn from it unless `tokens` is None. True if a refit is due."""
         del self.running[window]
-        self.price = None
         if self._meter is None:
             return False
         sample = self._meter.stop(window, tokens or 0, now)
@@ -249,19 +246,20 @@ class Replica:
     def count_windows(self, running: int, waiting: int, now: float) -> None:
         """Take the engine's own count of the windows that it runs, and of those that wait inside it."""
         self._external.count_in_flight(running + waiting, len(self.running), now)
-        if running > self._stated_knee:
-            self.state_knee(None)
-        # A few wait for the next step in any batch. At a hard knee, the number that run never moves.
-        if running and waiting:
-            readings = self._running_while_full
-            readings.append(running)
-            if readings.count(running) == readings.maxlen and running >= self._fitted_up_to - waiting:
-                self.state_knee(running)
+        self._runs_more_than_stated |= running > self._stated_knee
+        if running > self._most_counted:
+            self._most_counted, self._counted_knee = running, math.inf
+        # A few wait for the next step in any batch. At a hard knee, the number that run stays at its peak.
+        if waiting:
+            self._running_while_full.append(running)
+            if running and self._running_while_full.count(self._most_counted) == _READINGS_FOR_A_KNEE:
+                self._counted_knee = self._most_counted
         self._update()
 
     def refit(self) -> None:
         self._since_fit = 0
-        fit = fit_latency(self.samples.all, math.inf if self._runs_more_than_stated else self._stated_knee)
+        stated = math.inf if self._runs_more_than_stated else self._stated_knee
+        fit = fit_latency(self.samples.all, min(stated, self._counted_knee))
         if fit is None:
             return
         self._fit, self.model, self._fitted_up_to = fit, fit.model, fit.peak_concurrency
@@ -292,10 +290,13 @@ class Replica:
         trusted = 1 if breaker.on_trial else breaker.cap
         self.limit = int(min(limit, trusted))
         self._most_running = trusted if settings.observing else self.limit
-        if not settings.in_flight and not settings.observing and whole >= min(self._slow_start, reach(self._fitted_up_to)):
+        is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
+        if is_cautious and not settings.in_flight and not settings.observing:
             # Caution about the unknown is no reason to keep tight work waiting.
-            self._most_running = min(trusted, HEAD * self.limit+1)
-        self.window_cost_s = 1 / self.model.windows_per_s(self.settled_limit, self.mean_tokens) / self.our_share
+            self._most_running = min(trusted, KNEE_MARGIN * self.limit + 1)
+        self.window_cost_s = (
+            1 / self.model.windows_per_s(self.settled_limit, self.mean_tokens) / self.our_share
+        )
 
 
 def service_rate_of(replicas: Sequence[Replica]) -> ServiceRate:
@@ -306,10 +307,11 @@ def service_rate_of(replicas: Sequence[Replica]) -> ServiceRate:
     total_rate = sum(rates)
     window_cost_s = token_cost_s = window_service_s = token_service_s = 0.0
     for replica, rate in zip(serving, rates, strict=True):
-        model, limit, share = replica.model, min(replica.settled_limit, replica.fill), rate / total_rate
-        running = model.running(limit, replica.mean_tokens)
+        model, share = replica.model, rate / total_rate
+        full = min(replica.settled_limit, replica.usual_concurrency)
+        running, lately = model.running(full, replica.mean_tokens), min(full, replica.mean_concurrency)
         cost_s = [model.cost_s(tokens, running) / replica.our_share for tokens in (0, 1)]
-        service_s = [model.latency_s(tokens, limit, replica.mean_tokens) for tokens in (0, 1)]
+        service_s = [model.latency_s(tokens, lately, replica.mean_tokens) for tokens in (0, 1)]
         # Twice the share: a replica gets that share of the windows, and is that share of the pool.
         window_cost_s += share * share * cost_s[0]
         token_cost_s += share * share * (cost_s[1] - cost_s[0])

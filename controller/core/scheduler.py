@@ -14,7 +14,7 @@ from controller.core.admission import Admission
 from controller.core.cost.kappa import KappaKey, Kappas
 from controller.core.cost.latency import ServiceRate
 from controller.core.deadlines import Deadlines
-from controller.core.fill import Bids, Fill, price_of_next, usual_concurrency
+from controller.core.fill import Bids, Fill, Prices, usual_concurrency
 from controller.core.orders import OrderName
 from controller.core.pool import Pool, Verdict
 from controller.core.queue import Queue
@@ -45,6 +45,7 @@ class Scheduler:
         self.admission = Admission(settings, self.queue, self.pool, self.kappas)
         self.demand = self.admission.demand
         self.fill = Fill.NORMAL
+        self._prices = Prices()
         self._learns = learns
         self._sized_with: dict[KappaKey, float] = {}
 
@@ -192,21 +193,18 @@ class Scheduler:
         is_tight = any(deadline.tight for deadline in request.deadlines or ())
         for index in free:
             replica = self.replicas[index]
-            if (is_tight or not replica.is_at_limit) and (bid == math.inf or self._price_of(replica, now) <= bid):
+            if replica.is_at_limit and not is_tight:
+                continue
+            if bid == math.inf or self._prices.of_next(replica, self.deadlines, now) <= bid:
                 return index
         return None
-
-    def _price_of(self, replica: Replica, now: float) -> float:
-        """Kept until the replica's windows change, or every event would price every replica."""
-        if replica.price is None or replica.price_is_passing:
-            replica.price = price_of_next(replica, self.deadlines.expected(now), now)
-            replica.price_is_passing = replica.unstarted(now) > 0
-        return replica.price
 
     def _follow_fill(self, replicas: Sequence[Replica], now: float) -> None:
         bid, expected = self._bids.most, self.deadlines.expected(now)
         for replica in replicas:
-            replica.fill = usual_concurrency(bid, replica, expected) if bid < math.inf else math.inf
+            replica.usual_concurrency = (
+                usual_concurrency(bid, replica, expected) if bid < math.inf else math.inf
+            )
         self.update_service_rate()
 
     def _enqueue(self, request: Request, now: float) -> None:

@@ -131,10 +131,10 @@ class Endpoint:
         if not self.up:
             return
         counts = await self.backend.counts()
-        if counts.served is not None:
-            self.replica.count_served(counts.served, time.monotonic())
         if counts.running is not None and counts.waiting is not None:
-            self.replica.count_windows(counts.running, counts.waiting)
+            self.replica.count_windows(counts.running, counts.waiting, time.monotonic())
+        elif counts.served is not None:
+            self.replica.count_served(counts.served, time.monotonic())
 
     def _fail(self, trouble: str) -> None:
         self._answers = False

@@ -9,7 +9,7 @@ import re
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -22,7 +22,7 @@ from controller.core.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 2
 _SAVE_EVERY_S = 30.0
 _POOLED = "*"
 
@@ -45,9 +45,10 @@ class _Replica(_Stored):
     stall_s: _Seconds
     knee: Annotated[float, Field(ge=1)] | None
     limit: Annotated[float, Field(ge=1, le=MAX_LIMIT)]
-    ceiling: _Positive | None
     mean_tokens: _Positive
-    seen_full: bool = False
+    # Version 1 lacks these. It has a `ceiling`, which now follows from the times.
+    starts_one_a_step: bool = False
+    fitted_up_to: Annotated[float, Field(ge=1, le=1e6)] = 1.0
 
     @classmethod
     def of(cls, profile: ReplicaProfile) -> "_Replica":
@@ -58,12 +59,12 @@ class _Replica(_Stored):
 
     def profile(self) -> ReplicaProfile:
         times_s = (self.fixed_s, self.per_token_s, self.crowding_s, self.stall_s)
-        model = LatencyModel(*times_s, knee=self.knee or math.inf)
-        return ReplicaProfile(model, self.limit, self.ceiling, self.mean_tokens, self.seen_full)
+        model = LatencyModel(*times_s, self.knee or math.inf, self.starts_one_a_step)
+        return ReplicaProfile(model, self.limit, self.mean_tokens, self.fitted_up_to)
 
 
 class _State(_Stored):
-    version: Literal[1]
+    version: Literal[1, 2]
     model: str
     kappa: dict[Task, dict[str, _Positive]]
     replicas: dict[str, _Replica]  # by address
@@ -118,8 +119,10 @@ class StateStore:
             kappa[task][language or _POOLED] = value
         profiles = (_Replica.of(replica.profile) for replica in self._scheduler.replicas)
         replicas = dict(zip(self._addresses, profiles, strict=True))
-        state = _State.model_construct(version=1, model=self._model, kappa=kappa, replicas=replicas)
-        return state.model_dump_json(indent=2, exclude_defaults=True)
+        state = _State.model_construct(
+            version=FORMAT_VERSION, model=self._model, kappa=kappa, replicas=replicas
+        )
+        return state.model_dump_json(indent=2)
 
     def _read(self, path: Path) -> _State | None:
         try:

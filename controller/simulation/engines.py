@@ -31,6 +31,10 @@ class Engine(ABC):
         self._running: list[tuple[float, int, Finished]] = []  # a heap, by when each ends
         self._serial = itertools.count()
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def submit(self, key: Any, tokens: int, now: float) -> None:
         self._waiting.append((key, tokens))
         self._reschedule(now)

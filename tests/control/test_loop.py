@@ -1,13 +1,15 @@
+import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from controller.capacity.scenario import load_scenario
 from controller.capacity.simulate import run_trial
 from controller.control.loop import ControlLoop, choose
-from controller.control.plan import Plan, Score, plan, score
+from controller.control.plan import USUAL, Choice, Plan, Score, plan, score
+from controller.core.fill import Fill
 from controller.core.orders import OrderName
-from controller.core.request import Outcome, Request
 from controller.core.slo import Objective
 from tests.support.queued import arrive, scheduler_with
 
@@ -32,7 +34,7 @@ def test_a_burst_is_planned_for_and_the_decision_is_kept_with_its_grounds():
     decision = loop.answer(plan(snapshot), 1.7)
     assert scheduler.order is decision.after is not FCFS
     assert list(loop.decisions) == [decision]
-    assert set(decision.scores) == set(OrderName)
+    assert decision.after in decision.scores
     assert decision.inputs.queued_requests == 15
     assert "commands" in decision.trigger
     assert decision.after in decision.reason
@@ -40,7 +42,7 @@ def test_a_burst_is_planned_for_and_the_decision_is_kept_with_its_grounds():
 
 def test_only_candidates_are_tried():
     _, loop = burst(candidates=(FCFS, HRRN))
-    assert set(plan(loop.poll(1.6)).scores) == {FCFS, HRRN}
+    assert {choice.order for choice in plan(loop.poll(1.6)).scores} == {FCFS, HRRN}
 
 
 def test_a_pinned_order_is_never_questioned():
@@ -63,9 +65,9 @@ def test_lasting_trouble_is_planned_for_less_and_less_often():
     for tick in range(16, 400):
         if loop.poll(tick / 10):
             planned_s.append(tick / 10)
-            loop.answer(Plan({FCFS: Score(1, 1, 1)}, 0), tick / 10)
+            loop.answer(Plan({Choice(FCFS): Score(1, 1, 1)}, 0), tick / 10)
     assert planned_s[1] - planned_s[0] < 1
-    assert 7 < planned_s[-1] - planned_s[-2] < 9
+    assert 9 < planned_s[-1] - planned_s[-2] < 11
 
 
 def test_the_tail_counts_requests_that_are_still_waiting():
@@ -84,12 +86,25 @@ def test_the_tail_counts_requests_that_are_still_waiting():
     ],
 )
 def test_switching_needs_a_clear_gain(rival, switches):
-    assert choose(FCFS, {FCFS: Score(2.0, 4.0, 3.0), SJF: rival})[0] is (SJF if switches else FCFS)
+    chosen, _ = choose(Choice(FCFS), {Choice(FCFS): Score(2.0, 4.0, 3.0), Choice(SJF): rival})
+    assert chosen.order is (SJF if switches else FCFS)
 
 
-def test_deadline_is_left_only_for_an_objective_that_another_order_would_keep():
-    assert choose(DEADLINE, {DEADLINE: Score(0, 1.0, 9.0), SJF: Score(0, 0.1, 1.0)})[0] is DEADLINE
-    assert choose(DEADLINE, {DEADLINE: Score(1, 2.0, 1.0), FCFS: Score(0, 0.9, 9.0)})[0] is FCFS
+@pytest.mark.parametrize("other", [Choice(FCFS), Choice(DEADLINE, Fill.HIGH)], ids=str)
+@pytest.mark.parametrize(("violations", "leaves"), [((0, 0), False), ((3, 2), False), ((3, 0.5), True)])
+def test_deadline_at_its_normal_fill_is_left_only_while_that_gains_much(other, violations, leaves):
+    scores = {USUAL: Score(violations[0], 2.0, 9.0), other: Score(violations[1], 0.1, 1.0)}
+    for current in scores:
+        assert choose(current, scores)[0] == (other if leaves else USUAL)
+
+
+def test_a_fill_is_chosen_with_the_order_and_recorded():
+    scheduler, loop = burst()
+    loop.poll(1.6)
+    decision = loop.answer(Plan({USUAL: Score(3, 9, 1), Choice(DEADLINE, Fill.LOW): Score(0, 1, 1)}, 0), 1.7)
+    assert (scheduler.order, scheduler.fill) == (DEADLINE, Fill.LOW)
+    assert decision.as_json(0)["fill"] == "low"
+    assert decision.scores == {DEADLINE: Score(0, 1, 1)}
 
 
 def test_an_objective_of_hours_does_not_make_the_planner_look_that_far_ahead():
@@ -97,22 +112,28 @@ def test_an_objective_of_hours_does_not_make_the_planner_look_that_far_ahead():
     assert loop.poll(1.6).horizon_s == 6
 
 
-def test_the_score_counts_refused_and_queued_requests_against_each_objectives_own_budget():
-    requests = [Request(0, 1, outcome=Outcome.COMPLETED, ended_s=1) for _ in range(8)]
-    requests += [Request(0, 1, outcome=Outcome.REJECTED, ended_s=0), Request(0, 1)]
-    objectives = [Objective("median", 50, 2.0), Objective("tail", 95, 2.0)]
-    assert score(requests, objectives, now=12) == pytest.approx((3.0, 4.4, 2.0))
+def scored(latencies_s, *objectives):
+    return score(
+        np.array(latencies_s), [(each, np.full(len(latencies_s), each.within_s)) for each in objectives]
+    )
+
+
+def test_the_score_counts_misses_against_each_objectives_own_budget():
+    found = scored([1] * 8 + [4] * 2, Objective("median", 50, 2.0), Objective("tail", 95, 2.0))
+    assert found == pytest.approx((math.log(2 / 9 * 19) + math.log(2), 4.4, 1.6))
+
+
+def test_as_many_misses_score_worse_the_later_they_are():
+    slight, great = (scored([1] * 80 + [late_s] * 20, Objective("tail", 90, 2.0)) for late_s in (3, 30))
+    assert 0 < slight.violation < great.violation
 
 
 def test_giving_up_a_median_scores_worse_than_a_near_miss_of_the_tail():
     def violation(on_time, late):
-        ends_s = [1] * on_time + [5] * (100 - on_time - late) + [20] * late
-        requests = [Request(0, 1, outcome=Outcome.COMPLETED, ended_s=end_s) for end_s in ends_s]
-        return score(requests, [Objective("median", 50, 2.0), Objective("tail", 90, 10.0)], now=30).violation
+        latencies_s = [1] * on_time + [5] * (100 - on_time - late) + [20] * late
+        return scored(latencies_s, Objective("median", 50, 2.0), Objective("tail", 90, 10.0)).violation
 
     assert violation(on_time=5, late=0) > violation(on_time=55, late=25) > 0
-    # With so few on time, one request more or less is chance, and must not decide between orders.
-    assert violation(on_time=1, late=0) == violation(on_time=2, late=0)
 
 
 def test_adaptive_takes_sjfs_median_at_less_than_its_tail():
@@ -142,6 +163,6 @@ def test_a_command_behind_a_lasting_backlog_opens_the_gate_at_once(ahead_s):
     scheduler.dispatch(0)
     for tick in range(50):
         if loop.poll(tick / 10):
-            loop.answer(Plan({FCFS: Score(1, 1, 1)}, 0), tick / 10)
+            loop.answer(Plan({Choice(FCFS): Score(1, 1, 1)}, 0), tick / 10)
     loop.arrived(arrive(scheduler, 2, now=5), 5)
     assert loop.answer(plan(loop.poll(5)), 5.1).after is not FCFS

@@ -8,9 +8,10 @@ import pytest
 
 from controller.capacity.scenario import load_engine
 from controller.core.cost.latency import LatencyModel
+from controller.core.fill import Fill
 from controller.core.orders import OrderName
 from controller.core.replicas import ReplicaProfile
-from controller.core.request import Attributes, Outcome, Request
+from controller.core.request import Attributes, Outcome, Request, Window
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Goal, Settings
 from controller.core.slo import Match, Objective
@@ -48,7 +49,7 @@ def run_night(engine_name, *, goal=Goal.LATENCY, tenant="default", profile=Repli
 
 
 def test_a_restart_into_a_batch_of_equal_windows_does_not_take_the_engine_for_boundless():
-    saved = ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.04), limit=40, mean_tokens=90, seen_full=True)
+    saved = ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.04), limit=40, mean_tokens=90, fitted_up_to=30)
     assert run_night("a100", profile=saved)[0].on_time > 0.9
 
 
@@ -118,3 +119,40 @@ def test_background_work_is_not_bound_by_what_could_be_served_within_max_wait():
     commands = [arrive(scheduler, 2, request_class="command") for _ in range(3)]
     assert [each.outcome for each in calls + commands] == [None] * 7 + [Outcome.REJECTED]
     assert math.isclose(scheduler.queue.audio_s, 304)
+
+
+def test_time_spent_before_admission_comes_out_of_the_time_for_service():
+    """A live utterance reaches the queue with its hangover already gone."""
+    scheduler = night()
+    request = Request(-0.3, 2.0, Attributes(request_class="command"))
+    scheduler.admission.admit(request, 0)
+    scheduler.offer(Window(request, 2.0), 0)
+    assert [each.allowance_s for each in scheduler.deadlines.expected(0)] == [pytest.approx(0.5)]
+
+
+@pytest.mark.parametrize("within_s", [0.01, 600], ids=["lost at any fill", "safe at any"])
+def test_an_objective_that_fill_cannot_change_costs_no_throughput(within_s):
+    scheduler = after_a_command(night(objectives=(replace(COMMANDS, within_s=within_s), NIGHTLY)))
+    arrive(scheduler, 600, 1, request_class="batch")
+    assert len(scheduler.dispatch(1)) == 4
+
+
+def test_a_window_that_one_replica_holds_back_goes_to_another():
+    wide = ReplicaProfile(LatencyModel(0.3, 0.05, knee=12), limit=12)
+    scheduler = scheduler_with("deadline", [FOUR_SLOTS, wide], in_flight=4, objectives=(COMMANDS, NIGHTLY))
+    arrive(after_a_command(scheduler), 600, 1, request_class="batch")
+    scheduler.dispatch(1)
+    assert [len(replica.running) for replica in scheduler.replicas] == [3, 4]
+
+
+def test_a_higher_fill_keeps_more_in_flight():
+    def sent(fill):
+        scheduler = night(in_flight=60)
+        scheduler.replicas[0].assume(
+            ReplicaProfile(LatencyModel(0.04, 0.003, 0.002, 0.0, 256), mean_tokens=90)
+        )
+        after_a_command(scheduler).switch(OrderName.DEADLINE, 0, fill)
+        arrive(scheduler, 3600, 1, request_class="batch")
+        return len(scheduler.dispatch(1))
+
+    assert 1 < sent(Fill.LOW) < sent(Fill.NORMAL) < sent(Fill.HIGH)

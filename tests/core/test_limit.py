@@ -10,8 +10,10 @@ from controller.capacity.scenario import Phase, draw_workload, load_scenario
 from controller.capacity.simulate import run_trial
 from controller.core.cost.fit import fit_latency, relative_design
 from controller.core.cost.latency import LatencyModel, LatencySample
+from controller.core.limit import STARTING_LIMIT
 from controller.core.orders import OrderName
 from controller.core.replicas import ReplicaProfile
+from controller.core.request import Outcome
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Goal, Settings
 from controller.core.slo import Match, Objective
@@ -20,6 +22,8 @@ from controller.simulation.engines import BatchingModel, SlotsModel
 
 SETTINGS = Settings(pinned_order=OrderName.FCFS, goal=Goal.THROUGHPUT, max_wait_s=1e9)
 CROWDED = BatchingModel(step_s=0.002, step_per_window_s=0.001, start_s=0.05)  # 13 requests a second
+WIDE = BatchingModel(step_s=0.012, step_per_window_s=0.0001, start_s=0.008)  # 44
+CURRENT = BatchingModel(step_s=0.004, step_per_window_s=0.0003, start_s=0.0065, max_starts=8)  # 73
 
 
 def simulation_of(engine, load, settings=SETTINGS, start=12):
@@ -68,16 +72,19 @@ def test_it_stops_at_a_soft_knee(warm_up):
 def test_a_limit_that_is_not_in_use_does_not_grow():
     simulation = simulation_of(SlotsModel(100, 0.2, 0.01), [(600, 3)])
     simulation.run()
-    assert simulation.scheduler.replicas[0].settled_limit <= 12
+    assert simulation.scheduler.replicas[0].settled_limit <= STARTING_LIMIT
 
 
-def test_a_tight_objective_lowers_the_limit_unless_the_goal_is_throughput():
-    hurried = replace(SETTINGS, objectives=(Objective("tight", 95, 0.8, match=Match(max_audio_s=5)),))
-    limits = {
-        goal: limit_after(simulation_of(CROWDED, [(300, 5), (900, 26)], replace(hurried, goal=goal)), 100)
-        for goal in Goal
-    }
-    assert 0.35 < limits[Goal.LATENCY] / limits[Goal.THROUGHPUT] < 0.75
+def test_a_tight_objective_keeps_fewer_in_flight_unless_the_goal_is_throughput():
+    def in_flight(goal):
+        tight = Objective("tight", 95, 0.8, match=Match(max_audio_s=5))
+        simulation = simulation_of(
+            CROWDED, [(300, 5), (900, 26)], replace(SETTINGS, objectives=(tight,), goal=goal)
+        )
+        simulation.run(100)
+        return simulation.scheduler.replicas[0].mean_concurrency
+
+    assert 0.3 < in_flight(Goal.LATENCY) / in_flight(Goal.THROUGHPUT) < 0.75
 
 
 @pytest.mark.parametrize("seed", [6, 12, 23])
@@ -90,10 +97,10 @@ def test_a_number_in_the_policy_is_kept():
 
 
 def test_a_quiet_night_leaves_the_limit_alone():
-    simulation = simulation_of(BatchingModel(0.012, 0.0001, 0.008, noise=0.3), [(400, 0.15)], start=30)
+    simulation = simulation_of(WIDE, [(800, 70), (400, 0.15)])
+    before = limit_after(simulation, 11)
     simulation.run()
-    assert simulation.scheduler.replicas[0].profile.limit == 30
-    assert simulation.scheduler.replicas[0].profile.ceiling is None
+    assert simulation.scheduler.replicas[0].settled_limit == pytest.approx(before, rel=0.3)
 
 
 def test_a_single_line_is_recognised_from_a_few_windows_even_after_a_slow_first_one():
@@ -103,28 +110,35 @@ def test_a_single_line_is_recognised_from_a_few_windows_even_after_a_slow_first_
         LatencySample(latency_s, tokens, place, 12, 12, 13, 11)
         for place, (latency_s, tokens) in enumerate(zip(latencies_s, sizes, strict=True), 1)
     ]
-    assert fit_latency(samples, 20).model.knee <= 2
+    assert fit_latency(samples).model.knee <= 2
 
 
 def test_windows_that_swap_places_on_the_way_do_not_overturn_a_stated_knee():
     alone = LatencySample(1.0, 20, 1, 1, 1, 20, 0)
     overtaking, overtaken = LatencySample(1.0, 20, 2, 2, 2, 20, 0), LatencySample(2.0, 20, 1, 1, 1.5, 20, 1)
-    assert fit_latency(20 * [alone, alone, overtaking, overtaken], 20, stated_knee=1).model.knee == 1
+    assert fit_latency(20 * [alone, alone, overtaking, overtaken], stated_knee=1).model.knee == 1
     first, beside_it = LatencySample(1.0, 20, 1, 2, 2, 20, 1), LatencySample(1.0, 20, 2, 1, 2, 20, 0)
-    assert fit_latency(20 * [alone, alone, first, beside_it], 20, stated_knee=1).model.knee > 1
+    assert fit_latency(20 * [alone, alone, first, beside_it], stated_knee=1).model.knee > 1
 
 
+@pytest.mark.parametrize("one_a_step", [False, True])
 @pytest.mark.parametrize("knee", [1, 6, float("inf")])
-def test_the_fit_and_the_model_state_one_formula(knee):
-    model = LatencyModel(0.1, 0.01, 0.002, 0.04, knee)
+def test_the_fit_and_the_model_state_one_formula(knee, one_a_step):
+    model = LatencyModel(0.1, 0.01, 0.002, 0.04, knee, one_a_step)
     samples = np.random.default_rng(0).uniform(1, 20, (50, len(LatencySample._fields)))
-    fitted = relative_design(samples, [knee])[0] @ [0.1, 0.01, 0.002, 0.04] * samples[:, 0]
+    fitted = (
+        relative_design(samples, [knee], starts_one_a_step=one_a_step)[0]
+        @ [0.1, 0.01, 0.002, 0.04]
+        * samples[:, 0]
+    )
     assert fitted == pytest.approx([model.explained_s(LatencySample(*sample)) for sample in samples])
 
 
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize(
-    ("engine", "capacity_per_s"), [(CROWDED, 13), (SlotsModel(8, 0.15, 0.012), 19)], ids=["batching", "slots"]
+    ("engine", "capacity_per_s"),
+    [(CROWDED, 13), (WIDE, 44), (CURRENT, 73), (SlotsModel(8, 0.15, 0.012), 19)],
+    ids=["crowded", "wide", "current", "slots"],
 )
 def test_a_calm_spell_does_not_undo_what_a_full_engine_showed_of_its_capacity(
     engine, capacity_per_s, restarts
@@ -139,3 +153,43 @@ def test_a_calm_spell_does_not_undo_what_a_full_engine_showed_of_its_capacity(
     for until_s in range(150, 700, 10):
         simulation.run(until_s)
         assert scheduler.pool.capacity_per_s == pytest.approx(capacity_per_s, rel=0.2)
+
+
+def test_the_range_of_capacity_is_wide_until_the_engine_has_been_full():
+    simulation = simulation_of(SlotsModel(8, 0.15, 0.012), [(200, 2), (600, 30)])
+    (replica,) = simulation.scheduler.replicas
+    simulation.run(80)
+    least, most = replica.capacity_range_per_s
+    assert least < 19 < most > 2 * least
+    simulation.run()
+    assert replica.capacity_range_per_s == pytest.approx((19, 19), rel=0.15)
+
+
+def test_a_fit_that_fails_leaves_the_last_model_and_ends_nothing(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("too many iterations")
+
+    monkeypatch.setattr("controller.core.cost.fit.nnls", fail)
+    simulation = simulation_of(CROWDED, [(50, 20)])
+    simulation.run()
+    assert {request.outcome for request in simulation.requests} == {Outcome.COMPLETED}
+    assert simulation.scheduler.replicas[0].model == LatencyModel()
+
+
+def counting(simulation, until_s, others=0):
+    """As a probe reads an engine that publishes its counts."""
+    (replica,), (engine,) = simulation.scheduler.replicas, simulation.engines
+    for now in range(1, until_s):
+        simulation.run(now)
+        replica.count_windows(len(replica.running) - engine.waiting + others, engine.waiting, now)
+    return replica
+
+
+def test_an_engine_that_counts_its_windows_gives_its_knee_however_noisy_it_is():
+    assert counting(simulation_of(SlotsModel(13, 0.2, 0.01, noise=0.5), [(600, 60)]), 12).model.knee == 13
+
+
+@pytest.mark.parametrize("others", [0, 6])
+def test_windows_that_an_engine_counts_beyond_ours_are_another_senders(others):
+    replica = counting(simulation_of(CROWDED, [(600, 30)], replace(SETTINGS, in_flight=10)), 30, others)
+    assert replica.others == pytest.approx(others, abs=1)

@@ -12,7 +12,7 @@ from controller.core.settings import Settings
 from controller.service.state_store import StateStore
 from tests.support.fake_backend import FULL, FakeBackend
 
-LEARNED = ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.03, math.inf), 17.5, 2.4, 22.0)
+LEARNED = ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.03, math.inf), 17.5, 22.0)
 # As release 0.1 writes it. Every later one must read it whole.
 VERSION_1 = {
     "version": 1,
@@ -48,9 +48,8 @@ async def learn_and_save(folder, **backend):
     return next(folder.glob("*.json"), None)
 
 
-async def test_format_1_is_written_and_read_whole_even_from_a_new_address(tmp_path):
+async def test_format_1_is_read_whole_even_from_a_new_address(tmp_path):
     path = await learn_and_save(tmp_path)
-    assert json.loads(path.read_text()) == VERSION_1
     assert list(tmp_path.iterdir()) == [path]
     path.write_text(json.dumps(VERSION_1).replace("old:1", "older:2"))
     scheduler, _ = start(tmp_path)
@@ -66,11 +65,13 @@ async def test_each_model_has_its_own_file(tmp_path, other):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-async def test_that_an_engine_has_been_full_outlasts_a_restart(tmp_path):
+async def test_what_a_full_engine_showed_outlasts_a_restart(tmp_path):
+    profile = replace(LEARNED, model=replace(LEARNED.model, starts_one_a_step=True), fitted_up_to=14.5)
     scheduler, state_store = start(tmp_path)
-    scheduler.replicas[0].assume(replace(LEARNED, seen_full=True))
+    scheduler.replicas[0].assume(profile)
     await state_store.save()
-    assert start(tmp_path)[0].replicas[0].profile.seen_full
+    assert json.loads(next(tmp_path.iterdir()).read_text())["version"] == 2
+    assert start(tmp_path)[0].replicas[0].profile == profile
 
 
 @pytest.mark.parametrize(
@@ -94,9 +95,9 @@ async def test_a_damaged_file_is_set_aside_with_a_warning(tmp_path, caplog, dama
 
 async def test_a_newer_format_is_left_untouched(tmp_path, caplog):
     path = await learn_and_save(tmp_path)
-    path.write_text('{"version": 2}')
+    path.write_text('{"version": 3}')
     await learn_and_save(tmp_path)
-    assert path.read_text() == '{"version": 2}'
+    assert path.read_text() == '{"version": 3}'
     assert "newer format" in caplog.text
 
 

@@ -40,7 +40,7 @@ class TimedEngine:
 
     @property
     def waiting_windows(self) -> int:
-        return len(self._engine._waiting)
+        return self._engine.waiting
 
     async def transcribe(self, window: Window) -> Transcript:
         language = window.language or "en"

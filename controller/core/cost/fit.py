@@ -53,7 +53,9 @@ def relative_design(
     """For each knee, the matrix whose product with (a, b, h, p) is predicted over measured latency."""
     latency_s, tokens, at_start, at_end, _, neighbour_tokens, starts, unstarted, unstarted_at_end = samples.T
     in_flight = samples.T[2:5]
-    started = np.maximum(1.0, started_one_a_step(in_flight, neighbour_tokens)) if starts_one_a_step else in_flight
+    started = (
+        np.maximum(1.0, started_one_a_step(in_flight, neighbour_tokens)) if starts_one_a_step else in_flight
+    )
     ahead, behind, running = np.minimum(started[:, np.newaxis], np.array(knees)[:, np.newaxis])
     turns_waited = at_start / ahead - 1
     # Those still queued inside the engine at its end stalled nothing.
@@ -96,14 +98,13 @@ def fit_latency(samples: Collection[LatencySample], stated_knee: float = math.in
 
 
 def _fit(table: NDArray[np.float64], stated_knee: float) -> Fit:
-    """The engine is presumed to have the stated knee, or else to start one window in a step."""
+    """Until the samples show otherwise, an engine has the stated knee, or else starts one window a step."""
     peak = float(table[:, 2].max())
-    knees = [stated_knee, *(knee for knee in (math.inf, *_KNEE_GRID) if knee != stated_knee and not peak <= knee < math.inf)]
-    candidates = _candidates(table, knees, False)
-    presumed, best = candidates[0], min(candidates, key=_ERROR)
-    if stated_knee == math.inf:
-        presumed, other = _candidates(table, [math.inf, best.knee], True)
-        best = min(presumed, other, best, key=_ERROR)
+    knees = list(dict.fromkeys((stated_knee, math.inf, *(knee for knee in _KNEE_GRID if knee < peak))))
+    together = _candidates(table, knees, False)
+    in_turn = _candidates(table, [stated_knee, min(together, key=_ERROR).knee], True)
+    presumed, other = (in_turn[0], together[0]) if stated_knee == math.inf else (together[0], in_turn[0])
+    best = min(*together, *in_turn, key=_ERROR)
 
     residuals = best.design @ best.times_s - 1
     correlation = min(0.8, max(0.0, residuals[1:] @ residuals[:-1] / best.error**2))
@@ -116,10 +117,10 @@ def _fit(table: NDArray[np.float64], stated_knee: float) -> Fit:
     if best.knee > stated_knee:
         best = best if is_evident(_error_ratio_of_waiting(table, stated_knee)) else presumed
     elif not plain:
-        best = next(each for each in (presumed, candidates[0], best) if not is_evident(each.error / best.error))
+        best = next(each for each in (presumed, other, best) if not is_evident(each.error / best.error))
 
-    fixed_s, *times_s = best.times_s.tolist()
-    model = LatencyModel(max(fixed_s, _LEAST_FIXED_S), *times_s, best.knee, best.starts_one_a_step)
+    a, b, h, p = best.times_s.tolist()
+    model = LatencyModel(max(a, _LEAST_FIXED_S), b, h, p, best.knee, best.starts_one_a_step)
     gram = best.design.T @ best.design
     gram += np.diag(gram.diagonal() * 1e-9 + 1e-9)  # at one concurrency the columns are collinear
     return Fit(model, float(table[:, 4].max()), np.linalg.inv(gram) * best.error**2 / independent)
@@ -160,7 +161,9 @@ class Samples:
             for tokens in (mean_tokens / 2, mean_tokens * 3 / 2):
                 running = model.running(concurrency, mean_tokens)
                 starts = concurrency - running + (running - 1) * (tokens + 1) / (mean_tokens + 1)
-                sample = LatencySample(0.0, tokens, *[concurrency] * 3, mean_tokens, starts)
+                sample = LatencySample(
+                    0.0, tokens, concurrency, concurrency, concurrency, mean_tokens, starts
+                )
                 self._keep_old(sample._replace(latency_s=model.explained_s(sample)))
 
     def add(self, sample: LatencySample, model: LatencyModel) -> None:

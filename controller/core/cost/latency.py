@@ -30,7 +30,9 @@ Number = TypeVar("Number", float, NDArray[np.float64])
 
 def started_one_a_step(concurrency: Number, neighbour_tokens: Number) -> Number:
     """How many of those in flight are running."""
-    return (concurrency**-_KNEE_SHARPNESS + (neighbour_tokens + 1) ** -_KNEE_SHARPNESS) ** (-1 / _KNEE_SHARPNESS)
+    power = -_KNEE_SHARPNESS
+    running: Number = (concurrency**power + (neighbour_tokens + 1) ** power) ** (1 / power)
+    return running
 
 
 class LatencySample(NamedTuple):
@@ -94,7 +96,9 @@ class LatencyModel:
         stalls = min(stalls, tokens + 1) if self.starts_one_a_step else stalls
         step_s = self.per_token_s + self.crowding_s * (running - 1)
         queued_s = (at_start - ahead) * self.cost_s(neighbour_tokens, ahead)
-        queued_s += max(0.0, unstarted - (at_start - ahead)) * (self.stall_s + self.starts_one_a_step * step_s)
+        queued_s += max(0.0, unstarted - (at_start - ahead)) * (
+            self.stall_s + self.starts_one_a_step * step_s
+        )
         return self.fixed_s + tokens * step_s + self.stall_s * stalls + queued_s
 
     @property
@@ -189,12 +193,12 @@ class Meter:
 
 
 class ServiceRate(NamedTuple):
-    """Turns tokens into seconds, for the whole pool of replicas when it is full."""
+    """Turns tokens into seconds, for the whole pool of replicas."""
 
-    # Cost: how much of the pool's time work uses up.
+    # Cost: how much of the pool's time work uses up, under a backlog.
     window_cost_s: float
     token_cost_s: float
-    # Service: how long one window is in flight.
+    # Service: how long one window is in flight, at the recent concurrency.
     window_service_s: float
     token_service_s: float
 

@@ -75,7 +75,9 @@ class DeadlineOrder(Order):
     def add(self, request: Request, now: float) -> None:
         self._newest_serial = max(self._newest_serial, request.serial)
         service_rate, tokens = self._estimates.service_rate, request.window_tokens
-        needed_s = service_rate.service_s(tokens) + (request.windows_left - 1) * service_rate.cost_s(1, tokens)
+        needed_s = service_rate.service_s(tokens) + (request.windows_left - 1) * service_rate.cost_s(
+            1, tokens
+        )
         for at_s, tight, _ in request.deadlines or ():
             if now <= at_s - needed_s:
                 (self._tight if tight else self._loose).on_time.push(request, at_s - needed_s)
@@ -90,7 +92,9 @@ class DeadlineOrder(Order):
 
     def pop(self, now: float) -> Request:
         while True:
-            for group in (self._loose, self._tight) if self._tight_can_yield(now) else (self._tight, self._loose):
+            for group in (
+                (self._loose, self._tight) if self._tight_can_yield(now) else (self._tight, self._loose)
+            ):
                 if request := self._pop_on_time(group, now):
                     if not self._late or not request.can_wait(self._estimates.backlog_s, now):
                         return request
