@@ -70,8 +70,8 @@ def test_learned_state_is_found_by_its_name_and_recalled(tmp_path):
     backend = FakeBackend(capabilities=replace(FULL, weights="openai/whisper-base"))
     StateStore(scheduler, ["a:1", "b:1"], tmp_path).recall(backend)
     assert [replica.profile for replica in scheduler.replicas] == [
-        ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.03, math.inf), 17.5, 2.4, 22.0),
-        ReplicaProfile(LatencyModel(0.2, 0.01, 0.001, 0.02, 4), 5.0, None, 31.0),
+        ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.03, math.inf), 17.5, 22.0),
+        ReplicaProfile(LatencyModel(0.2, 0.01, 0.001, 0.02, 4), 5.0, 31.0),
     ]
     assert scheduler.kappas.of("hi", Task.TRANSCRIBE) == 11.5
     assert scheduler.kappas.of(None, Task.TRANSLATE) == 3.5

@@ -103,7 +103,7 @@ class Observer:
             mean_audio_s=regime.mean_audio_s,
             duration_drift=drift,
             queued_requests=len(waiting),
-            tight_requests=sum(any(it.tight for it in each.deadlines or ()) for each in newest),
+            tight_requests=sum(each.is_tight for each in newest),
             oldest_wait_s=now - waiting[oldest[0]] if oldest else 0.0,
             backlog_s=scheduler.backlog_s,
             slow_shares=slow_shares,

@@ -165,8 +165,8 @@ class _Future:
         self._times_s, self._tight_loads = [snapshot.now], []
         deadlines: Deadlines = pickle.loads(snapshot.deadlines)
         expected = deadlines.expected(snapshot.now)
-        self.price: Callable[[LatencyModel, int, int], float] = cache(
-            lambda model, concurrency, tokens: price(model, expected, concurrency, tokens)
+        self.price: Callable[[LatencyModel, int, int, bool], float] = cache(
+            lambda model, *state: price(model, expected, *state)
         )
         for request in self._arrivals():
             self._tight_loads.append(snapshot.service_rate.cost_s(*deadlines.tight_demand(self._times_s[-1])))
@@ -300,12 +300,15 @@ class _Replay:
         if engine.running and engine.running + 1 > engine.state.limit:
             return None
         model, tokens = engine.state.model, round(engine.neighbour_tokens)
-        asked = self._future.price(model, engine.running + 1, tokens) if engine.running else 0.0
 
         def place(request: Request, is_rescue: bool) -> int | None:
-            return index if is_rescue or self._bids.of(request, self.backlog_s, self._now) >= asked else None
+            bid = self._bids.most if is_rescue else self._bids.of(request, self.backlog_s, self._now)
+            return index if asked(request.is_tight) <= bid else None
 
-        return self._queue.pop(self._now, place) if self._bids.most >= asked else None
+        def asked(is_tight: bool) -> float:
+            return self._future.price(model, engine.running + 1, tokens, is_tight) if engine.running else 0.0
+
+        return self._queue.pop(self._now, place) if asked(True) <= self._bids.most else None
 
     def _share_used(self, index: int) -> float:
         return (self._engines[index].running + 1) / self._engines[index].state.limit

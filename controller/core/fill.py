@@ -72,17 +72,17 @@ class Prices:
     def __init__(self) -> None:
         self._known: WeakKeyDictionary[Replica, tuple[tuple[float, ...], float]] = WeakKeyDictionary()
 
-    def of_next(self, replica: Replica, deadlines: Deadlines, now: float) -> float:
+    def of_next(self, replica: Replica, deadlines: Deadlines, now: float, *, is_tight: bool) -> float:
         running, unstarted = len(replica.running), replica.unstarted(now)
         if not running:
             return 0.0
-        state, known = (replica.last_dispatch, running, unstarted), self._known.get(replica)
+        state, known = (replica.last_dispatch, running, unstarted, is_tight), self._known.get(replica)
         if known is None or known[0] != state:
             # What matters is who is there now: short windows end sooner, and each new one stalls the batch.
             sizes = [replica.mean_tokens, *(window.tokens for window in replica.running)]
             neighbour_tokens = len(sizes) / sum([1 / (tokens + 1) for tokens in sizes]) - 1
             concurrency = running + 1 + min(round(replica.others), running)  # half is ours, as in the limit
-            asked = price(replica.model, deadlines.expected(now), concurrency, neighbour_tokens, unstarted)
+            asked = price(replica.model, deadlines.expected(now), concurrency, neighbour_tokens, is_tight, unstarted)
             known = self._known[replica] = state, asked
         return known[1]
 
@@ -90,7 +90,7 @@ class Prices:
 def usual_concurrency(bid: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> int:
     """What such bids would keep in flight, with windows of the usual size."""
     model, levels = replica.model, range(2, math.ceil(replica.settled_limit) + 1)
-    return 1 + bisect_right(levels, bid, key=lambda level: price(model, expected, level, replica.mean_tokens))
+    return 1 + bisect_right(levels, bid, key=lambda level: price(model, expected, level, replica.mean_tokens, True))
 
 
 def price(
@@ -98,6 +98,7 @@ def price(
     expected: Sequence[ExpectedWindow],
     concurrency: int,
     neighbour_tokens: float,
+    is_tight: bool,
     unstarted: float = 0.0,
 ) -> float:
     """Of the window that brings a replica to this concurrency, behind others that it has yet to start."""
@@ -106,6 +107,8 @@ def price(
     def missed(level: int) -> float:
         fixed_s, step_s = model.times_s(level + 1, neighbour_tokens)  # a newcomer is one more
         fixed_s += max(0.0, unstarted - (concurrency - level)) * model.start_interval_s
+        if level >= model.knee and not is_tight:  # long windows end in clumps, so a slot can be long coming
+            fixed_s += (math.sqrt(model.knee) - 1) * model.cost_s(neighbour_tokens, model.knee)
         return sum(
             [
                 share / (1 + (allowance_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)

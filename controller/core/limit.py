@@ -2,30 +2,50 @@
 
 Too many move the queue into the engine, where no order applies. Too few starve its batch. Laws that follow
 latency alone (gradient, Vegas, BBR) each suit one kind of engine, so this one reads the fitted latency
-model. It has no state of its own, and is the least of:
-
-    knee       a little over the most windows that the engine runs at once; past that they only queue
-    ceiling    a window costs `serial + shared / batch`, so 50 · shared / serial gives 98% of any throughput
-    reach      a few times the concurrency that the model rests on, since it says little of what lies beyond
+model. It is a little above the least concurrency that gives nearly all of the engine's throughput, whether that
+is a hard knee or a batch that has little more to gain. But the model says little of what lies far beyond
+its samples, so the limit reaches only a few times past them.
 
 Entering overload, the reach grows with each fit. Leaving it, nothing changes, because the fit keeps samples
 of every concurrency. The objectives have no say here: see fill.py.
+
+A limit that is never left would never be found wrong. So, ever more rarely, a few windows probe: below it if
+the gain of a batch is in doubt, and otherwise past the knee, whatever the price.
 """
 
+from bisect import bisect_left
+
+from controller.core.cost.fit import Fit
 from controller.core.cost.latency import LatencyModel
 
-STARTING_LIMIT, MAX_LIMIT = 20, 1024
-KNEE_MARGIN = 1.3  # so that the next window is there when one ends, and a knee that is too low is found out
-_CEILING_ODDS = 50.0
-_REACH = 3.0
+STARTING_LIMIT, MAX_LIMIT = 12, 1024
+KNEE_MARGIN = 1.15  # so that the next window is there when one ends, and a knee that is too low is found out
+_ENOUGH_THROUGHPUT = 0.995
+_REACH = 5.0
+_DOUBT_SIGMAS = 4.0
+_PROBE_WINDOWS, _PROBE_BACKOFF = 10, 4
 
 
 def limit_for(model: LatencyModel, mean_tokens: float, fitted_up_to: float) -> int:
-    shared_s = model.shared_s(mean_tokens)
-    serial_s = max(1e-9, model.cost_s(mean_tokens, 1) - shared_s)
-    knee = KNEE_MARGIN * model.most_running(mean_tokens) + 0.5
-    return max(2, round(min(knee, _CEILING_ODDS * shared_s / serial_s, reach(fitted_up_to), MAX_LIMIT)))
+    enough_per_s = _ENOUGH_THROUGHPUT * model.windows_per_s(MAX_LIMIT, mean_tokens)
+    knee = 1 + bisect_left(
+        range(1, MAX_LIMIT), enough_per_s, key=lambda it: model.windows_per_s(it, mean_tokens)
+    )
+    return min(round(KNEE_MARGIN * knee + 1), reach(fitted_up_to), MAX_LIMIT)
 
 
 def reach(fitted_up_to: float) -> int:
     return max(STARTING_LIMIT, round(_REACH * fitted_up_to))
+
+
+def is_probe(answered: int) -> bool:
+    """Whether a replica that has answered so many windows is being probed."""
+    start = _PROBE_WINDOWS * _PROBE_BACKOFF
+    while start * _PROBE_BACKOFF <= answered:
+        start *= _PROBE_BACKOFF
+    return start <= answered < start + _PROBE_WINDOWS
+
+
+def is_batch_gain_in_doubt(fit: Fit, mean_tokens: float) -> bool:
+    """Little of a window's time is then shared, so running a few alone loses little."""
+    return fit.model.shared_s(mean_tokens) < _DOUBT_SIGMAS * fit.shared_error_s(mean_tokens)

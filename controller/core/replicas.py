@@ -9,14 +9,23 @@ from enum import StrEnum
 from controller.core.cost.fit import MIN_SAMPLES, Fit, Samples, fit_latency
 from controller.core.cost.latency import LatencyModel, LatencySample, Meter, ServiceRate
 from controller.core.external_load import ExternalLoad
-from controller.core.limit import KNEE_MARGIN, MAX_LIMIT, STARTING_LIMIT, limit_for, reach
+from controller.core.limit import (
+    KNEE_MARGIN,
+    MAX_LIMIT,
+    STARTING_LIMIT,
+    is_batch_gain_in_doubt,
+    is_probe,
+    limit_for,
+    reach,
+)
 from controller.core.request import Window
 from controller.core.settings import Settings
 
 _FITS_PER_TURNOVER = 4  # of the recent samples
-_MEMORY_WINDOWS = 30
+_SIZE_MEMORY_WINDOWS, _CONCURRENCY_MEMORY_WINDOWS = 100, 20
+_LOADED_SHARE = 0.85  # of its capacity
 _FIRST_WINDOWS = 2
-_SHARE_OF_TIMEOUT = 0.1  # an answer that took this much of it earns one more slot
+_SHARE_OF_TIMEOUT = 0.05  # an answer that took this much of it earns one more slot
 _READINGS_FOR_A_KNEE = 3
 _STALL_LATENCIES, _LEAST_STALL_S = 10.0, 5.0
 
@@ -115,19 +124,23 @@ class Replica:
         self._external = ExternalLoad()
         self._running_while_full: deque[int] = deque(maxlen=_READINGS_FOR_A_KNEE)
         self.others = 0.0  # windows that other senders have in flight
-        self._dispatched = self._since_fit = 0
+        self._dispatched = self._answered = self._since_fit = 0
         self._stated_knee = self._counted_knee = math.inf
         self._most_counted = 0
-        self._runs_more_than_stated = False
+        self._runs_more_than_stated = self._speed_changed = False
         self._silent_since_s = 0.0
         self._silent_before_idle_s = 0.0  # or clients that give up early would hide a stall for ever
         self.assume(profile)
 
     def assume(self, profile: ReplicaProfile) -> None:
-        self.model = profile.model
-        self.mean_tokens = profile.mean_tokens
+        self.model = self._full_model = profile.model  # the second is the last that was fitted under load
+        self.mean_tokens, self._sized = (
+            profile.mean_tokens,
+            1 if profile.fitted_up_to == 1 else _SIZE_MEMORY_WINDOWS,
+        )
         self.samples = Samples()
         self._fit: Fit | None = None
+        self._busiest = profile.fitted_up_to  # the highest mean concurrency at a fit
         self._learned_limit, self._fitted_up_to = profile.limit, profile.fitted_up_to
         if self._meter:
             self.samples.recall(profile.model, profile.mean_tokens, profile.fitted_up_to)
@@ -167,7 +180,7 @@ class Replica:
         """Two standard errors each way. The lower end also counts on no concurrency that was never seen."""
         if self._fit is None:
             return 0.0, math.inf
-        model, tokens = self.model, self.mean_tokens
+        model, tokens = self._full_model, self.mean_tokens
         seen, full = (
             model.running(min(self.settled_limit, most), tokens) for most in (self._fitted_up_to, math.inf)
         )
@@ -177,15 +190,14 @@ class Replica:
 
     @property
     def profile(self) -> ReplicaProfile:
-        return ReplicaProfile(self.model, self._learned_limit, self.mean_tokens, self._fitted_up_to)
+        return ReplicaProfile(self._full_model, self._learned_limit, self.mean_tokens, self._fitted_up_to)
 
     def unstarted(self, now: float) -> float:
         return self._meter.unstarted(now) if self._meter else 0.0
 
     @property
-    def is_at_limit(self) -> bool:
-        """Tight work may still have room."""
-        return len(self.running) >= self.limit and not self._settings.observing
+    def is_probed_past_knee(self) -> bool:
+        return self._is_probed and len(self.running) >= self.model.knee
 
     def has_room(self, now: float) -> bool:
         return self.up and len(self.running) + 1 <= self._most_running and now >= self.breaker.paused_until_s
@@ -204,8 +216,9 @@ class Replica:
         self.running[window] = now
         self.breaker.started(window)
         self._dispatched += 1
-        memory = min(self._dispatched + 1, _MEMORY_WINDOWS)
-        self.mean_tokens += (window.tokens - self.mean_tokens) / memory
+        self._sized = min(self._sized + 1, _SIZE_MEMORY_WINDOWS)
+        self.mean_tokens += (window.tokens - self.mean_tokens) / self._sized
+        memory = min(self._dispatched, _CONCURRENCY_MEMORY_WINDOWS)
         self.mean_concurrency += (len(self.running) + self.others - self.mean_concurrency) / memory
         if self._meter:
             self._meter.start_interval_s = self.model.start_interval_s
@@ -259,13 +272,29 @@ class Replica:
     def refit(self) -> None:
         self._since_fit = 0
         stated = math.inf if self._runs_more_than_stated else self._stated_knee
-        fit = fit_latency(self.samples.all, min(stated, self._counted_knee))
+        # Windows that run nearly alone say little of capacity, and must not undo what a full engine showed.
+        lately, most = (
+            self._full_model.windows_per_s(min(concurrency, self._learned_limit), self.mean_tokens)
+            for concurrency in (self.mean_concurrency, self._busiest)
+        )
+        self._busiest = max(self._busiest, self.mean_concurrency)
+        is_calm = lately < _LOADED_SHARE * most
+        knee = stated if self._counted_knee == math.inf else self._counted_knee
+        fit = fit_latency(
+            self.samples.all,
+            knee,
+            self.model if is_calm else None,
+            knee_is_certain=self._counted_knee < math.inf,
+        )
         if fit is None:
             return
-        self._fit, self.model, self._fitted_up_to = fit, fit.model, fit.peak_concurrency
+        self._fit, self.model = fit, fit.model
+        self._fitted_up_to = max(self._fitted_up_to, fit.proven_concurrency)
+        if not is_calm or self._speed_changed:
+            self._full_model = fit.model
         # It stays doubted: believing too low a count again would cost throughput until the next proof.
         self._runs_more_than_stated |= fit.model.knee > self._stated_knee
-        self._learned_limit = limit_for(self.model, self.mean_tokens, self._fitted_up_to)
+        self._learned_limit = limit_for(self._full_model, self.mean_tokens, self._fitted_up_to)
         self._update()
 
     def _learn(self, sample: LatencySample) -> bool:
@@ -274,28 +303,34 @@ class Replica:
             sample = sample.among(self.others, crowding)
         self.samples.add(sample, self.model)
         self._since_fit += 1
+        self._answered += 1
         recent = len(self.samples.recent)
         is_due = recent >= MIN_SAMPLES and self._since_fit >= recent / _FITS_PER_TURNOVER
-        return self.samples.follow_speed(self.model) or is_due
+        self._speed_changed = crowding == 1 and self.samples.follow_speed(self.model)
+        return self._speed_changed or is_due
 
     def _update(self) -> None:
         settings, breaker = self._settings, self.breaker
         if self._external.crowding == 1:
             self.others = 0.0
         whole = min(self._learned_limit, self._slow_start if settings.learning else math.inf)
+        is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
+        self._is_probed = self._fit is not None and is_probe(self._answered)
+        if self._fit and self._is_probed and is_batch_gain_in_doubt(self._fit, self.mean_tokens):
+            whole = min(whole, _FIRST_WINDOWS)
         # Half is ours however much others send, so that they cannot starve us.
         limit = settings.in_flight or max(math.ceil(whole / 2), round(whole - self.others))
         if not settings.observing and breaker.cap > 2 * limit:
             breaker.cap = math.inf
         trusted = 1 if breaker.on_trial else breaker.cap
         self.limit = int(min(limit, trusted))
-        self._most_running = trusted if settings.observing else self.limit
-        is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
-        if is_cautious and not settings.in_flight and not settings.observing:
+        self.loose_limit = math.inf  # for work without the tightest deadline
+        if is_cautious and settings.learning and not settings.in_flight and not settings.observing:
             # Caution about the unknown is no reason to keep tight work waiting.
-            self._most_running = min(trusted, KNEE_MARGIN * self.limit + 1)
+            self.loose_limit, self.limit = limit, int(min(KNEE_MARGIN * limit + 1, trusted))
+        self._most_running = trusted if settings.observing else self.limit
         self.window_cost_s = (
-            1 / self.model.windows_per_s(self.settled_limit, self.mean_tokens) / self.our_share
+            1 / self._full_model.windows_per_s(self.settled_limit, self.mean_tokens) / self.our_share
         )
 
 

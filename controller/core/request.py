@@ -80,6 +80,10 @@ class Request:
         return self.ended_s - self.arrived_s
 
     @property
+    def is_tight(self) -> bool:
+        return any(deadline.tight for deadline in self.deadlines or ())
+
+    @property
     def window_tokens(self) -> float:
         return self.tokens / self.windows_left
 

@@ -190,12 +190,13 @@ class Scheduler:
     def _place(self, free: list[int], now: float, request: Request, is_rescue: bool) -> int | None:
         """The first of these replicas whose price the request bids."""
         bid = self._bids.most if is_rescue else self._bids.of(request, self.backlog_s, now)
-        is_tight = any(deadline.tight for deadline in request.deadlines or ())
+        is_tight = request.is_tight
         for index in free:
             replica = self.replicas[index]
-            if replica.is_at_limit and not is_tight:
+            if len(replica.running) >= replica.loose_limit and not is_tight:
                 continue
-            if bid == math.inf or self._prices.of_next(replica, self.deadlines, now) <= bid:
+            is_free = bid == math.inf or (is_tight and replica.is_probed_past_knee)
+            if is_free or self._prices.of_next(replica, self.deadlines, now, is_tight=is_tight) <= bid:
                 return index
         return None
 

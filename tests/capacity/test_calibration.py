@@ -5,7 +5,7 @@ import os
 import random
 import socket
 import sys
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -54,7 +54,9 @@ def test_the_file_holds_the_engine_that_was_measured(truth, tmp_path):
     found = load_engine(str(file))
     assert found.noise == pytest.approx(truth.noise, abs=0.03)
     assert found.kind == truth.kind
-    assert astuple(found)[:-3] == pytest.approx(astuple(truth)[:-3], rel=0.15)  # all that comes before noise
+    assert astuple(replace(found, noise=0, network_s=0)) == pytest.approx(
+        astuple(replace(truth, noise=0, network_s=0)), rel=0.15
+    )
     assert calibration.best.error < 0.05 < calibration.other.error
 
 

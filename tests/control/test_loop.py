@@ -166,3 +166,11 @@ def test_a_command_behind_a_lasting_backlog_opens_the_gate_at_once(ahead_s):
             loop.answer(Plan({Choice(FCFS): Score(1, 1, 1)}, 0), tick / 10)
     loop.arrived(arrive(scheduler, 2, now=5), 5)
     assert loop.answer(plan(loop.poll(5)), 5.1).after is not FCFS
+
+
+def test_a_plan_is_bounded_however_much_came_at_once():
+    scheduler = scheduler_with(None, candidates=(FCFS, SJF), in_flight=1)
+    loop = ControlLoop(scheduler, now=0.0)
+    for audio_s in [30] * 900 + [86_400]:
+        loop.arrived(arrive(scheduler, audio_s, now=5), 5)
+    assert 0 < plan(loop.poll(5)).replayed_windows <= 2 * 1200

@@ -27,4 +27,4 @@ async def test_each_probe_passes_on_the_windows_that_run_and_wait_if_the_engine_
     await fleet.start()
     await asyncio.sleep(7)
     await fleet.close()
-    assert [call.args for call in count_windows.call_args_list] == passed
+    assert [call.args[:2] for call in count_windows.call_args_list] == passed

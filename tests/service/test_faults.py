@@ -133,13 +133,13 @@ async def test_retries_stay_within_their_budget():
         nonlocal sent
         sent += 1
         await failure_of(dispatcher, Clip(clip.audio_s, harm="failed"))
-        await asyncio.gather(*(transcribe(dispatcher, Clip(1)) for _ in range(6)))
+        await asyncio.gather(*(transcribe(dispatcher, Clip(1)) for _ in range(12)))
 
     sent = 0
     fleet = [Server(SlotsModel(50, 0.05, 0), f"modelled:{number}") for number in range(3)]
     async with dispatching(*fleet, retry_budget=0.01, in_flight=4) as dispatcher, crowd(send, 1):
         await asyncio.sleep(30)
-    allowed = 100 + 12 + 30 + 0.01 * 6 * sent
+    allowed = 100 + 12 + 30 + 0.01 * 12 * sent
     assert 100 < dispatcher.retries[Fault.FAILED] <= allowed < 2 * sent
 
 
@@ -205,7 +205,8 @@ async def test_two_daemons_share_an_engine_that_counts_its_answers(counts):
             assert sum(rates) > 8.5
             assert min(rates) > 1.5
             held = [len(await asyncio.sleep(1, server.held)) for _ in range(60)]
-            assert (max(held) <= 16) is counts  # the other case shows that the count is what does it
+            assert max(held) <= 16
+            assert (new.scheduler.replicas[0].our_share < 0.8) is counts
 
 
 @virtually

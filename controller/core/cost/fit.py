@@ -24,11 +24,12 @@ from scipy.optimize import nnls
 from controller.core.cost.latency import LatencyModel, LatencySample, started_one_a_step
 
 MIN_SAMPLES = 6
-_RECENT_SAMPLES, _OLD_SAMPLES_PER_OCTAVE = 150, 16
-_KNEE_EVIDENCE = 10.0  # a knee is believed when twice its log-likelihood ratio passes this
+_RECENT_SAMPLES, _RECENT_ROUNDS, _OLD_SAMPLES_PER_OCTAVE = 150, 4, 16
+_ENOUGH_EVIDENCE = 10.0  # for a knee to be believed
 # Or at once if it is far below the concurrency and fits far better. Windows in one line share all their
 # luck, so that test would need dozens of them, and the limit would be growing meanwhile.
 _PLAIN_KNEE_SHARE, _PLAIN_ERROR_RATIO = 0.2, 1.5
+_STATED_KNEE_BENEFIT = 1.15  # of the doubt: the wait behind windows of mixed lengths is hard to predict
 _KNEE_GRID = tuple(sorted({round(2 ** (power / 5)) for power in range(51)}))
 _LEAST_FIXED_S = 1e-4  # so that no prediction is zero
 _SPEED_CHANGE = 0.3  # mean log error that means the engine itself has changed
@@ -38,17 +39,21 @@ _ERROR = attrgetter("error")
 
 class Fit(NamedTuple):
     model: LatencyModel
-    peak_concurrency: float
+    proven_concurrency: float  # as many windows have run at it, so the slowest of a round are among them
     covariance: NDArray[np.float64]  # of (a, b, h, p)
 
     def cost_error_s(self, tokens: float, running: float) -> float:
-        """The standard error of `model.cost_s`."""
-        gradient = np.array([1, tokens, tokens * (running - 1), running - 1]) / running
+        return self._standard_error(1, tokens, tokens * (running - 1), running - 1) / running
+
+    def shared_error_s(self, tokens: float) -> float:
+        return self._standard_error(1, tokens, -tokens, -1)
+
+    def _standard_error(self, *gradient: float) -> float:
         return math.sqrt(abs(gradient @ self.covariance @ gradient))
 
 
 def relative_design(
-    samples: NDArray[np.float64], knees: Sequence[float], *, starts_one_a_step: bool = False
+    samples: NDArray[np.float64], knees: Sequence[float], starts_one_a_step: bool, *, counted: bool = True
 ) -> NDArray[np.float64]:
     """For each knee, the matrix whose product with (a, b, h, p) is predicted over measured latency."""
     latency_s, tokens, at_start, at_end, _, neighbour_tokens, starts, unstarted, unstarted_at_end = samples.T
@@ -61,6 +66,8 @@ def relative_design(
     # Those still queued inside the engine at its end stalled nothing.
     stalls = starts - np.maximum(at_end - behind, unstarted_at_end)
     stalls = np.clip(stalls, 0.0, tokens + 1 if starts_one_a_step else math.inf)
+    if not counted:
+        stalls = (running - 1) * (tokens + 1) / (neighbour_tokens + 1)
     starts_waited = np.maximum(0.0, unstarted - (at_start - ahead))
     steps = tokens + starts_one_a_step * starts_waited
     design = np.empty((len(knees), 4, len(samples)))
@@ -79,51 +86,85 @@ class _Candidate(NamedTuple):
     times_s: NDArray[np.float64]
     design: NDArray[np.float64]
 
+    @property
+    def independent_samples(self) -> float:
+        residuals = self.design @ self.times_s - 1
+        correlation = min(0.8, max(0.0, float(residuals[1:] @ residuals[:-1]) / self.error**2))
+        return max(1, len(residuals) - 4) * (1 - correlation) / (1 + correlation)
 
-def _candidates(table: NDArray[np.float64], knees: Sequence[float], one_a_step: bool) -> list[_Candidate]:
-    designs, ones = relative_design(table, knees, starts_one_a_step=one_a_step), np.ones(len(table))
-    solutions = (nnls(design, ones, maxiter=200) for design in designs)
-    return [
-        _Candidate(max(error, 1e-6), knee, one_a_step, times_s, design)
-        for knee, design, (times_s, error) in zip(knees, designs, solutions, strict=True)
-    ]
+    def evidence(self, error_ratio: float) -> float:
+        """Twice the log-likelihood ratio, over a fit with so many times this one's error."""
+        return 2 * self.independent_samples * math.log(error_ratio)
 
 
-def fit_latency(samples: Collection[LatencySample], stated_knee: float = math.inf) -> Fit | None:
-    """None if the solver fails."""
+def _solve(design: NDArray[np.float64], knee: float, starts_one_a_step: bool) -> _Candidate:
+    times_s, error = nnls(design, np.ones(len(design)), maxiter=200)
+    return _Candidate(max(error, 1e-6), knee, starts_one_a_step, times_s, design)
+
+
+def _candidates(
+    table: NDArray[np.float64], knees: Sequence[float], one_a_step: bool, *, counted: bool
+) -> list[_Candidate]:
+    designs = relative_design(table, knees, one_a_step, counted=counted)
+    return [_solve(design, knee, one_a_step) for design, knee in zip(designs, knees, strict=True)]
+
+
+def fit_latency(
+    samples: Collection[LatencySample],
+    stated_knee: float = math.inf,
+    before: LatencyModel | None = None,
+    *,
+    knee_is_certain: bool = False,
+) -> Fit | None:
+    """It takes evidence to leave the stated knee, or the shape of the model `before`. None if it fails."""
+    table = np.fromiter(chain(*samples), np.float64).reshape(len(samples), -1)
     try:
-        return _fit(np.fromiter(chain(*samples), np.float64).reshape(len(samples), -1), stated_knee)
+        knee = stated_knee if knee_is_certain else _knee(table, stated_knee, before)
+        return _fit(table, knee, before.starts_one_a_step if before else knee == math.inf)
     except (RuntimeError, ValueError):
         return None
 
 
-def _fit(table: NDArray[np.float64], stated_knee: float) -> Fit:
-    """Until the samples show otherwise, an engine has the stated knee, or else starts one window a step."""
-    peak = float(table[:, 2].max())
-    knees = list(dict.fromkeys((stated_knee, math.inf, *(knee for knee in _KNEE_GRID if knee < peak))))
-    together = _candidates(table, knees, False)
-    in_turn = _candidates(table, [stated_knee, min(together, key=_ERROR).knee], True)
-    presumed, other = (in_turn[0], together[0]) if stated_knee == math.inf else (together[0], in_turn[0])
-    best = min(*together, *in_turn, key=_ERROR)
-
-    residuals = best.design @ best.times_s - 1
-    correlation = min(0.8, max(0.0, residuals[1:] @ residuals[:-1] / best.error**2))
-    independent = max(1, len(table) - 4) * (1 - correlation) / (1 + correlation)
-
-    def is_evident(error_ratio: float) -> bool:
-        return 2 * independent * math.log(error_ratio) > _KNEE_EVIDENCE
-
-    plain = best.knee <= _PLAIN_KNEE_SHARE * peak and presumed.error > _PLAIN_ERROR_RATIO * best.error
-    if best.knee > stated_knee:
-        best = best if is_evident(_error_ratio_of_waiting(table, stated_knee)) else presumed
-    elif not plain:
-        best = next(each for each in (presumed, other, best) if not is_evident(each.error / best.error))
-
+def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool) -> Fit:
+    (stalling,) = _candidates(table, [knee], False, counted=False)
+    best = _solve(stalling.design * [1, 1, 1, 0], knee, False)
+    if knee == math.inf or stalling.evidence(best.error / stalling.error) > _ENOUGH_EVIDENCE:
+        kinds = (presumed_one_a_step, not presumed_one_a_step)
+        presumed, other = (_candidates(table, [knee], kind, counted=True)[0] for kind in kinds)
+        best = other if other.evidence(presumed.error / other.error) > _ENOUGH_EVIDENCE else presumed
     a, b, h, p = best.times_s.tolist()
     model = LatencyModel(max(a, _LEAST_FIXED_S), b, h, p, best.knee, best.starts_one_a_step)
-    gram = best.design.T @ best.design
+    design = best.design if p else stalling.design
+    gram = design.T @ design
     gram += np.diag(gram.diagonal() * 1e-9 + 1e-9)  # at one concurrency the columns are collinear
-    return Fit(model, float(table[:, 4].max()), np.linalg.inv(gram) * best.error**2 / independent)
+    covariance = np.linalg.inv(gram) * best.error**2 / best.independent_samples
+    proven = np.minimum(np.sort(table[:, 4]), np.arange(len(table), 0, -1)).max()
+    return Fit(model, float(proven), covariance)
+
+
+def _knee(table: NDArray[np.float64], stated_knee: float, before: LatencyModel | None) -> float:
+    peak = float(table[:, 2].max())
+    knee = before.knee if before and stated_knee == math.inf else stated_knee
+    knees = list(dict.fromkeys((knee, math.inf, *(knee for knee in _KNEE_GRID if knee < peak))))
+    candidates = _candidates(table, knees, False, counted=False)
+    presumed = (
+        min(candidates[0], *_candidates(table, [knee], True, counted=False), key=_ERROR)
+        if stated_knee == math.inf
+        else candidates[0]
+    )
+    best = min(candidates, key=_ERROR)
+    # Under a backlog, all the knees below the least concurrency fit alike. One too low is soon found out.
+    tied_error = best.error * (1 + 0.5 / best.independent_samples)  # one standard error
+    best = min((each for each in candidates if each.error <= tied_error), key=lambda each: each.knee)
+    if best.knee > stated_knee:
+        return (
+            best.knee
+            if best.evidence(_error_ratio_of_waiting(table, stated_knee)) > _ENOUGH_EVIDENCE
+            else knee
+        )
+    error_ratio = presumed.error / best.error
+    is_plain = best.knee <= _PLAIN_KNEE_SHARE * peak and error_ratio > _PLAIN_ERROR_RATIO
+    return best.knee if is_plain or best.evidence(error_ratio) > _ENOUGH_EVIDENCE else knee
 
 
 def _error_ratio_of_waiting(table: NDArray[np.float64], knee: float) -> float:
@@ -136,8 +177,14 @@ def _error_ratio_of_waiting(table: NDArray[np.float64], knee: float) -> float:
         return 1.0
     running = waiting.copy()
     running[:, 2] = np.minimum(running[:, 2], knee)
-    if_waiting, if_running = (_candidates(each, [knee], False)[0].error for each in (waiting, running))
-    return if_waiting / if_running / _PLAIN_ERROR_RATIO
+    if_waiting, if_running = (
+        _candidates(each, [knee], False, counted=False)[0].error for each in (waiting, running)
+    )
+    return if_waiting / if_running / _STATED_KNEE_BENEFIT
+
+
+def _is_near(concurrency: float, usual: float) -> bool:
+    return abs(concurrency - usual) < 1 + usual / 4
 
 
 class Samples:
@@ -149,7 +196,8 @@ class Samples:
         self._old: defaultdict[int, deque[LatencySample]] = defaultdict(
             lambda: deque(maxlen=_OLD_SAMPLES_PER_OCTAVE)
         )
-        self._mean_concurrency = 1.0
+        self._usual_concurrency = 1.0
+        self._at_usual = 0  # samples since the concurrency last moved
 
     @property
     def all(self) -> list[LatencySample]:
@@ -168,22 +216,31 @@ class Samples:
 
     def add(self, sample: LatencySample, model: LatencyModel) -> None:
         self.recent.append(sample)
-        if len(self.recent) > _RECENT_SAMPLES:
+        # Short windows end first, so less than a few rounds would be a biased sample.
+        while len(self.recent) > max(_RECENT_SAMPLES, _RECENT_ROUNDS * self._usual_concurrency):
             self._keep_old(self.recent.popleft())
-        self._mean_concurrency += (sample.mean_concurrency - self._mean_concurrency) / len(self.recent)
+        if not _is_near(sample.mean_concurrency, self._usual_concurrency):
+            self._usual_concurrency, self._at_usual, self.log_error = sample.mean_concurrency, 0, 0.0
         # At an unusual concurrency an error is the model's fault, not a sign of a slower engine.
         # Nor is one stalled window, so errors are clipped.
-        usual = self._mean_concurrency
-        if all(0.75 < at / usual < 1.33 for at in (sample.concurrency_at_start, sample.concurrency_at_end)):
-            log_error = max(-0.7, min(0.7, math.log(sample.latency_s / model.explained_s(sample))))
-            self.log_error += (log_error - self.log_error) / _SPEED_SAMPLES
+        if all(
+            _is_near(at, self._usual_concurrency)
+            for at in (sample.concurrency_at_start, sample.concurrency_at_end)
+        ):
+            self._at_usual += 1
+            log_error = math.log(sample.latency_s / model.explained_s(sample))
+            self.log_error += (max(-0.7, min(0.7, log_error)) - self.log_error) / _SPEED_SAMPLES
 
     def follow_speed(self, model: LatencyModel) -> bool:
         """After a change of speed, restate the older samples at the new one, and return True.
 
         Dropping them would lose the knee, and keeping them as they are would fake one.
         """
-        if abs(self.log_error) < _SPEED_CHANGE or len(self.recent) < 5 * _SPEED_SAMPLES:
+        # Until a concurrency has been seen for some rounds, an error there is the model's own fault.
+        if (
+            abs(self.log_error) < _SPEED_CHANGE
+            or self._at_usual < 5 * _SPEED_SAMPLES + 2 * self._usual_concurrency
+        ):
             return False
         slowness = [sample.latency_s / model.explained_s(sample) for sample in self.recent]
         new = [self.recent.pop() for _ in range(_SPEED_SAMPLES // 2)]
@@ -193,8 +250,8 @@ class Samples:
                 sample = samples.popleft()
                 samples.append(sample._replace(latency_s=sample.latency_s * stretch))
         self.recent.extend(reversed(new))
-        self.log_error = 0.0
+        self.log_error, self._at_usual = 0.0, 0
         return True
 
     def _keep_old(self, sample: LatencySample) -> None:
-        self._old[round(math.log2(sample.mean_concurrency))].append(sample)
+        self._old[round(math.log2(sample.concurrency_at_start))].append(sample)

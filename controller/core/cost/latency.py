@@ -68,9 +68,6 @@ class LatencyModel:
     knee: float = math.inf  # K
     starts_one_a_step: bool = False
 
-    def most_running(self, neighbour_tokens: float) -> float:
-        return min(self.knee, neighbour_tokens + 1) if self.starts_one_a_step else self.knee
-
     def running(self, concurrency: float, neighbour_tokens: float) -> float:
         if self.starts_one_a_step:
             concurrency = started_one_a_step(concurrency, neighbour_tokens)
