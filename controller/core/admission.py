@@ -92,7 +92,7 @@ class Admission:
             self._refuse(request, Refusal.NO_BACKEND, now)
             return
         occupancy, first = self.occupancy, next(iter(self._waiters), None)
-        displaced = occupancy.giving_way_to(request)
+        displaced = [] if request.is_job else occupancy.giving_way_to(request)
         for other in displaced:
             self._refuse(other, Refusal.DISPLACED, now)
         is_next = first is None or occupancy.holds_more(first.attributes.tenant, request)

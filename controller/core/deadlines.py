@@ -97,6 +97,9 @@ class Deadlines:
 
     def assign(self, request: Request) -> None:
         """Set the request's deadlines. Call again whenever its length or attributes are corrected."""
+        if request.due_s is not None:
+            request.deadlines = (Deadline(request.due_s, tight=False),)
+            return
         deadlines = [
             Deadline(request.arrived_s + each.objective.allowance_s(request.audio_s), each in self._tight)
             for each in self.loads

@@ -19,6 +19,8 @@ class Demand:
 
     def count(self, request: Request | None, now: float, *, refused: bool) -> None:
         """Call once for each arrival. None is one that was refused unread, and is taken to be typical."""
+        if request and request.is_job:  # it takes what is spare, so it says nothing of what is needed
+            return
         if request:
             windows, tokens = float(request.windows_left), request.tokens
         else:

@@ -56,6 +56,7 @@ class Request:
     audio_s: float  # provisional until decoding ends, and NaN until the audio is looked at
     attributes: Attributes = field(default_factory=Attributes)
     client_deadline_s: float = math.inf  # past this its client no longer wants the answer
+    due_s: float | None = None  # only a stored job has one. It matches no objective, and never expires.
 
     spent_s: float = 0.0  # of its allowance when it was admitted, such as a live utterance's hangover
     serial: int = 0  # order of arrival, which breaks every tie
@@ -72,6 +73,10 @@ class Request:
     outcome: Outcome | None = None
     ended_s: float = math.inf
     over_quota: bool = False  # quotas protect the objectives, so running into one does not count against them
+
+    @property
+    def is_job(self) -> bool:
+        return self.due_s is not None
 
     @property
     def latency_s(self) -> float:

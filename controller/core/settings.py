@@ -67,6 +67,9 @@ class Settings:
 
     def set_waits(self, request: Request) -> None:
         """It does not expire before its objectives allow, unless one of them has a `max_wait` of its own."""
+        if request.is_job:
+            request.max_wait_s = request.within_s = math.inf
+            return
         audio_s = request.audio_s
         matched = [each for each in self.objectives if each.match.covers(request.attributes, audio_s)]
         own_s = [max(each.max_wait_s, each.allowance_s(audio_s)) for each in matched if each.max_wait_s]
