@@ -42,6 +42,7 @@ SECTIONS = {
         cb09dd7 predates these checks. The speech is from LibriSpeech, FLEURS and LJ Speech.""",
     ),
     "live": ("Live transcription", "An utterance ends after a pause of 500 ms, which its latency includes."),
+    "jobs": ("Stored jobs", ""),
     "overhead": ("Overhead", "These runs send a 10 s clip to a real Triton whose model answers at once."),
     "fuzz": ("Fuzzing", ""),
     "gpu": ("On a GPU", ""),

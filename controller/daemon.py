@@ -10,8 +10,10 @@ from pathlib import Path
 from controller.api.app import create_app
 from controller.api.connections import Listening, Runner
 from controller.api.monitoring import monitoring_routes
+from controller.api.openai.jobs import JobRoutes, error_json
 from controller.audio import silero
 from controller.backends.backend import Backend
+from controller.jobs.service import Jobs
 from controller.policy import Policy
 from controller.policy.access import Keys
 from controller.service.control_task import ControlTask
@@ -39,6 +41,7 @@ class Daemon:
     control_task: ControlTask
     grpc_address: str | None
     services: Services
+    jobs: Jobs
 
 
 @asynccontextmanager
@@ -74,6 +77,7 @@ async def running_daemon(
     grpc_port: int | None = None,
     tls: Tls | None = None,
     keys: Keys | None = None,
+    takes_jobs: bool = True,
 ) -> AsyncIterator[Daemon]:
     """Serve until the block ends. Requests still open then get a 503, so drain first.
 
@@ -90,11 +94,13 @@ async def running_daemon(
     live.on_change(lambda _: control_task.reconfigure())
     services = Services(live, dispatcher)
     recorder, shadow = Recorder(services), Shadow(services)
-    status = Status(services, control_task.loop, shadow)
-    metrics = Metrics(services, control_task.loop, status.traffic)
+    jobs = Jobs(services, state_folder, error_json, enabled=takes_jobs)
+    status = Status(services, control_task.loop, shadow, jobs)
+    metrics = Metrics(services, control_task.loop, status.traffic, jobs)
     listening = Listening(host, port, grpc_port, tls)
     app = create_app(services, listening)
     app.add_routes(monitoring_routes(dispatcher, metrics, status))
+    app.add_routes(JobRoutes(services, jobs).routes())
     runner = Runner(app, services, shutdown_timeout=_LAST_REPLIES_S)
 
     async with AsyncExitStack() as stack:
@@ -102,10 +108,11 @@ async def running_daemon(
         await stack.enter_async_context(
             running_tasks(state_store.run(), control_task.run(), recorder.run(), shadow.run())
         )
+        await stack.enter_async_context(jobs.running())
         stack.push_async_callback(runner.cleanup)
         stack.push_async_callback(dispatcher.close)
         await dispatcher.start()
         await runner.listen()
         url = f"{'https' if tls else 'http'}://{listening.address(listening.port)}"
         grpc_address = None if listening.grpc_port is None else listening.address(listening.grpc_port)
-        yield Daemon(url, dispatcher, control_task, grpc_address, services)
+        yield Daemon(url, dispatcher, control_task, grpc_address, services, jobs)

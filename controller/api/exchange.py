@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from controller.core.request import Attributes, Outcome, Task
@@ -125,7 +125,8 @@ def install(app: web.Application, services: Services) -> None:
             if _is_upload(request, record) or (is_socket and has_failed):
                 services.dispatcher.end(record)
             else:
-                services.dispatcher.bypass(record, is_poll=not is_socket and not has_failed)
+                changes = request.method in (hdrs.METH_POST, hdrs.METH_DELETE)
+                services.dispatcher.bypass(record, is_poll=not (is_socket or has_failed or changes))
 
     app[AUDIO_ROUTES] = {}
     app.middlewares.append(account)

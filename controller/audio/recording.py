@@ -6,7 +6,7 @@ import os
 import tempfile
 import threading
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 IN_MEMORY_BYTES = 2 * 2**20  # holds 30 s of 16 kHz float WAV, and minutes of anything compressed
 
@@ -49,18 +49,18 @@ class Space:
 class SpoolError(Exception):
     """The server cannot keep an upload on disk. The message is safe to show to its sender."""
 
-    def __init__(self, error: OSError) -> None:
+    def __init__(self, error: OSError, place: str) -> None:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             super().__init__("The server has no disk space left for this upload.")
         elif error.errno in (errno.EMFILE, errno.ENFILE):
             super().__init__("The server has too many files open to take this upload.")
         else:
             cause = os.strerror(error.errno or errno.EIO)
-            super().__init__(f"The server cannot write this upload to its TMPDIR: {cause}.")
+            super().__init__(f"The server cannot write this upload to its {place}: {cause}.")
 
 
 class Recording:
-    """Filled with `append` and `seal`, then read. Its file has no name, so nothing outlives the process."""
+    """Filled with `append` and `seal`, then read. Its own file has no name, and goes with the process."""
 
     def __init__(self, content: bytes = b"", space: Space | None = None) -> None:
         self.space = space or Space()
@@ -69,6 +69,14 @@ class Recording:
         self._unwritten: list[bytes] = []
         self._unwritten_bytes = 0
         self._file: BinaryIO | None = None
+        self._place = "TMPDIR"
+
+    @classmethod
+    def in_file(cls, file: BinaryIO, space: Space, place: str) -> Self:
+        """It takes over a file that is empty or whole. `place` says where that is, for errors."""
+        recording = cls(space=space)
+        recording.size_bytes, recording._file, recording._place = os.fstat(file.fileno()).st_size, file, place
+        return recording
 
     @property
     def in_memory(self) -> bool:
@@ -95,7 +103,7 @@ class Recording:
                 self._file = tempfile.TemporaryFile(prefix="shortcue-")  # noqa: SIM115
             await asyncio.to_thread(_write, self._file, chunks)
         except OSError as error:
-            raise SpoolError(error) from None
+            raise SpoolError(error, self._place) from None
         self.space.keep(0)
 
     def read_at(self, offset: int, size: int) -> bytes | memoryview:

@@ -4,7 +4,19 @@ from typing import Annotated
 
 import typer
 
-from controller.cli import bench, calibrate, check, plan, rules, serve, simulate, status, transcribe, triton
+from controller.cli import (
+    bench,
+    calibrate,
+    check,
+    jobs,
+    plan,
+    rules,
+    serve,
+    simulate,
+    status,
+    transcribe,
+    triton,
+)
 
 app = typer.Typer(
     help="A duration-aware queue that meets latency SLOs for Whisper on NVIDIA Triton.",
@@ -34,6 +46,7 @@ def _shortcue(
 for command in (
     serve.serve,
     transcribe.transcribe,
+    jobs.jobs,
     status.status,
     check.check,
     rules.rules,

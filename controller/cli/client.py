@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
@@ -14,6 +15,7 @@ from controller.client import base_url, why
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 KEY_VARIABLE = "SHORTCUE_API_KEY"  # not a flag, which `ps` and the shell's history would show
+_BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 Url = Annotated[str, typer.Option(help="Where the daemon listens.")]
 
@@ -39,6 +41,16 @@ def key_headers() -> dict[str, str]:
     if not key.isprintable():
         raise typer.BadParameter("a key is one line of text", param_hint=KEY_VARIABLE)
     return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def printable(text: str) -> str:
+    """With escapes for what would steer a terminal, and for the bytes of a file name that are not text."""
+    return "".join(ascii(each)[1:-1] if _is_control(each) else each for each in text)
+
+
+def _is_control(character: str) -> bool:
+    is_bidi = unicodedata.bidirectional(character) in _BIDI_CONTROLS
+    return is_bidi or unicodedata.category(character) in ("Cc", "Cs")
 
 
 def unreachable(url: str, error: Exception) -> str:

@@ -55,6 +55,9 @@ def serve(
     drain: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long SIGTERM lets accepted requests finish.")
     ] = 25.0,
+    no_jobs: Annotated[
+        bool, typer.Option("--no-jobs", help="Refuse stored jobs, as a daemon with no lasting disk must.")
+    ] = False,
     tls_cert: Annotated[Path | None, _pem("The certificate chain for HTTP and gRPC over TLS.")] = None,
     tls_key: Annotated[Path | None, _pem("Its key, unless that is in the same file.")] = None,
     tls_client_ca: Annotated[Path | None, _pem("Clients need a certificate from this authority.")] = None,
@@ -83,6 +86,7 @@ def serve(
         port=port,
         grpc_port=grpc_port,
         drain_s=drain,
+        takes_jobs=not no_jobs,
         api_tls=TlsFiles(tls_cert, tls_key, tls_client_ca),
         backend_tls=TlsFiles(backend_cert, backend_key, backend_ca),
         tuning=tuning,

@@ -25,6 +25,7 @@ from controller.backends.server import KINDS, Server, distinct_servers
 from controller.cli.exits import ExitCode, fail, failing_on
 from controller.daemon import Daemon, running_daemon, running_tasks
 from controller.folders import state_folder
+from controller.jobs.service import FolderError
 from controller.policy import PolicyError, find_policy, load_policy
 from controller.service.discovery import Discovery
 from controller.service.live_policy import FileWatch, watch_certificates, watch_policy
@@ -45,6 +46,7 @@ class ServeOptions:
     port: int
     grpc_port: int | None
     drain_s: float
+    takes_jobs: bool
     api_tls: TlsFiles
     backend_tls: TlsFiles
     tuning: Tuning
@@ -55,7 +57,7 @@ def run(options: ServeOptions) -> None:
     with (
         ExitStack() as logs,
         failing_on(AddressError, PolicyError, TlsError, UnsuitableModelError),
-        failing_on(EmbeddedTritonError, code=ExitCode.FAILED),
+        failing_on(EmbeddedTritonError, FolderError, code=ExitCode.FAILED),
     ):
         process = _Process(options)
         with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -105,6 +107,7 @@ class _Process:
             grpc_port=options.grpc_port,
             tls=self._api_tls,
             keys=self._keys,
+            takes_jobs=options.takes_jobs,
         ) as daemon:
             watches = [
                 watch_policy(daemon.services.policy, self._policy_file),

@@ -6,7 +6,6 @@ import json
 import math
 import sys
 import time
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -18,8 +17,17 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from controller.cli.client import DEFAULT_URL, KEY_VARIABLE, Url, checked_url, key_headers, unreachable
+from controller.cli.client import (
+    DEFAULT_URL,
+    KEY_VARIABLE,
+    Url,
+    checked_url,
+    key_headers,
+    printable,
+    unreachable,
+)
 from controller.cli.exits import ExitCode
+from controller.cli.jobs import local_time
 from controller.client import json_object
 
 if TYPE_CHECKING:
@@ -30,7 +38,6 @@ _WATCH_EVERY_S = 1.0
 _STYLES = {"holding": "bold green", "idle": "bold", "missing": "bold yellow", "draining": "bold yellow"}
 _HOLDS = {True: "holds", False: "MISSED", None: "no requests"}
 _SWITCHES_SHOWN = 5
-_BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 _Json = dict[str, Any]
 
@@ -137,6 +144,11 @@ def _glance(status: _Json) -> Table:
         "Order": f"{status['order']}. {status['order_reason']}",
         "Kappa": kappas or "-",
     }
+    if (jobs := status.get("jobs")) and jobs["stored"]:
+        rows["Jobs"] = (
+            f"{jobs['open']} open with {_seconds(jobs['audio_s'])} of audio, {jobs['late']} late, "
+            f"expected by {local_time(jobs['expected_at'])}"
+        )
     grid = Table.grid(padding=(0, 2))
     for name, value in rows.items():
         grid.add_row(_text(name, "bold"), _text(value))
@@ -186,11 +198,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def _text(value: object, style: str = "") -> Text:
-    return Text("".join(ascii(c)[1:-1] if _is_control(c) else c for c in str(value)), style)
-
-
-def _is_control(character: str) -> bool:
-    return unicodedata.category(character) == "Cc" or unicodedata.bidirectional(character) in _BIDI_CONTROLS
+    return Text(printable(str(value)), style)
 
 
 def _seconds(value: float | None) -> str:

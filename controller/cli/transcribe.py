@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO
@@ -17,7 +18,7 @@ import typer
 from controller.api.openai import ResponseFormat as Format
 from controller.cli import client
 from controller.cli.client import Request, unreachable
-from controller.cli.exits import ExitCode
+from controller.cli.exits import ExitCode, checking
 from controller.client import CONNECT_TIMEOUT_S, json_object, why
 
 if TYPE_CHECKING:
@@ -37,7 +38,10 @@ class _Result:
 
 
 def transcribe(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Audio files; - is standard input.")],
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Audio files; - is standard input. With --out, folders too."),
+    ],
     url: client.Url = client.DEFAULT_URL,
     language: Annotated[str | None, typer.Option(help="The language spoken, such as en or French.")] = None,
     translate: Annotated[bool, typer.Option("--translate", help="Translate into English.")] = False,
@@ -50,6 +54,13 @@ def transcribe(
         bool, typer.Option("--allow-damaged", help="Transcribe the rest of a file that has lost audio.")
     ] = False,
     jobs: Annotated[int, typer.Option(min=1, max=64, help="How many files to send at once.")] = 4,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Submit stored jobs, and write a file here for each recording."),
+    ] = None,
+    due: Annotated[
+        str | None, typer.Option(metavar="6h|06:00", help="With --out, when they are needed.")
+    ] = None,
     live: Annotated[
         bool, typer.Option("--live", help="Stream one file in real time, or 16-bit PCM from standard input.")
     ] = False,
@@ -59,6 +70,7 @@ def transcribe(
 ) -> None:
     """Send audio files to a running daemon and print their transcripts, in the order given.
 
+    With --out it waits for a daemon that is away, and if stopped and run again it does no work twice.
     Exits with 1 if a file failed, 3 if the daemon stayed busy, and 4 if it could not be reached.
     A key is taken from SHORTCUE_API_KEY, and a private certificate authority from SSL_CERT_FILE.
     """
@@ -66,6 +78,10 @@ def transcribe(
         raise typer.BadParameter("is only for `--live -`", param_hint="--rate")
     if live and (len(files) > 1 or translate or response_format not in (Format.TEXT, Format.JSON)):
         raise typer.BadParameter("transcribes one file, to text or json", param_hint="--live")
+    if due and not out:
+        raise typer.BadParameter("is only for stored jobs; add --out FOLDER", param_hint="--due")
+    if out and (live or "-" in files):
+        raise typer.BadParameter("takes files and folders, not a stream", param_hint="--out")
     fields = {"model": model, "language": language, "prompt": prompt}
     if not live:
         fields["response_format"] = response_format.value
@@ -76,6 +92,12 @@ def transcribe(
         from controller.cli.live import transcribe_live
 
         raise typer.Exit(int(asyncio.run(transcribe_live(request, files[0], rate))))
+    if out:
+        from controller.cli.folder import due_time, transcribe_tree
+
+        with checking("--due", ValueError):
+            due_at = due_time(due, datetime.now()) if due else None
+        raise typer.Exit(int(transcribe_tree(request, files, out, due_at, jobs)))
     raise typer.Exit(int(asyncio.run(_transcribe_all(files, request, jobs))))
 
 
@@ -150,7 +172,8 @@ async def _transcribe_file(session: "aiohttp.ClientSession", request: Request, f
             _tell(file, f"{result.text}; trying again in {wait_s:.3g} s")
             await asyncio.sleep(wait_s)
     except OSError as error:
-        return _Result(ExitCode.FAILED, f"cannot be read: {error.strerror}")
+        advice = "; for a folder, add --out FOLDER" if isinstance(error, IsADirectoryError) else ""
+        return _Result(ExitCode.FAILED, f"cannot be read: {error.strerror}{advice}")
     return result
 
 

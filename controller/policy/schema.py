@@ -12,6 +12,7 @@ from controller.core.settings import Goal, Settings, WhenFull
 from controller.core.slo import Match, Objective
 from controller.languages import LANGUAGES, parse_language
 from controller.policy.access import AccessPolicy
+from controller.policy.callbacks import callback_prefix
 from controller.policy.problems import folded, nearest
 from controller.policy.values import (
     Boolean,
@@ -39,6 +40,7 @@ VERSION = 1
 LEAD_RANGE = (0, 5)
 HANGOVER_RANGE = (0, 10)
 SEGMENT_RANGE = (2, 30)
+MOST_DUE_S = 365 * 24 * 3600
 
 _MIN_TRACE_BYTES = 16_000
 _DEFAULT = Settings()
@@ -53,14 +55,22 @@ def _between(least_s: int, most_s: int) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _trace_folder(folder: str) -> str:
+def _folder(folder: str, if_unset: str) -> str:
     if not folder.strip() or not folder.isprintable():
-        raise ValueError(f"{folder!r} is not a folder's name; leave this key out to record nothing")
+        raise ValueError(f"{folder!r} is not a folder's name; leave this key out to {if_unset}")
     try:
         Path(folder.strip()).expanduser()
     except RuntimeError:
         raise ValueError(f"{folder!r} starts with an unknown home folder; write it in full") from None
     return folder.strip()
+
+
+def _trace_folder(folder: str) -> str:
+    return _folder(folder, "record nothing")
+
+
+def _jobs_folder(folder: str) -> str:
+    return _folder(folder, "use the default")
 
 
 def _trace_size(size_bytes: int) -> int:
@@ -299,6 +309,21 @@ class UploadsPolicy(Section):
     """Memory for decoded audio, half for clips and half for long recordings. Past it, decoding waits."""
 
 
+class JobsPolicy(Section):
+    folder: Annotated[str, AfterValidator(_jobs_folder)] | None = None
+    """The store. Unset: `shortcue/jobs` under `XDG_STATE_HOME`."""
+    default_due: Annotated[Duration, _between(0, MOST_DUE_S)] = 24 * 3600.0
+    """The time allowed for a job that gives no `due`."""
+    keep: PositiveDuration = 7 * 24 * 3600.0
+    """A job and its text are erased this long after it ends."""
+    max_jobs: Count = 1_000_000
+    """The most jobs stored, ended or not."""
+    max_size: ByteSize = 32 * 2**30
+    """Disk for their audio and text."""
+    callbacks: Words[Annotated[str, AfterValidator(callback_prefix)]] = ()
+    """The URL prefixes that a `callback_url` may have."""
+
+
 class Policy(Section):
     """What the operator asks of shortcue."""
 
@@ -342,6 +367,8 @@ class Policy(Section):
     """Live transcription through the Realtime API."""
     uploads: UploadsPolicy = UploadsPolicy()
     """Bounds on all uploads together."""
+    jobs: JobsPolicy = JobsPolicy()
+    """Stored recordings with a due time."""
     access: AccessPolicy = AccessPolicy()
     """Who may call, and as which tenant."""
     trace: TracePolicy = TracePolicy()

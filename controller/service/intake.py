@@ -128,6 +128,8 @@ class Intake:
         self.long_recordings = FairSemaphore()
         self.messages = FairSemaphore()  # gRPC requests, which are held whole
         self.live_connections = FairSemaphore()
+        self.jobs = FairSemaphore()  # stored, ended or not
+        self.job_bytes = FairSemaphore()
         self._dispatcher = dispatcher
         self.quotas = Quotas(policy.current.access, lambda: dispatcher.scheduler.backlog_s)
         dispatcher.events.subscribe(Arrived, lambda event: self.quotas.arrived(event.record))
@@ -169,6 +171,8 @@ class Intake:
         self.long_recordings.reconfigure(bounds.max_decoded // 2, weights)
         self.messages.reconfigure(policy.grpc.max_memory, weights)
         self.live_connections.reconfigure(policy.realtime.max_connections, weights)
+        self.jobs.reconfigure(policy.jobs.max_jobs, weights)
+        self.job_bytes.reconfigure(policy.jobs.max_size, weights)
 
 
 class Lease(Space):

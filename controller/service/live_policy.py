@@ -25,6 +25,7 @@ NEEDS_RESTART = (
     "audio.decode_threads",
     "backend.max_tokens",
     "grpc.max_message",
+    "jobs.folder",
     "starting_kappa",
 )
 

@@ -67,6 +67,11 @@ class Quotas:
             del self._charged_audio_s[request]
             self._open[request.attributes.tenant] -= 1
 
+    def charge(self, tenant: str, audio_s: float) -> None:
+        """A stored job pays as it is sent, and is never an open request."""
+        if tenant in self._allowance_s:
+            self._spend(tenant, audio_s)
+
     def arrived(self, request: Request) -> None:
         """A compressed file's length was a guess until now."""
         if request in self._charged_audio_s:

@@ -1,12 +1,12 @@
-"""The one pipeline of uploads, live utterances and gRPC rows: admit, read windows, check each, and join."""
+"""The one pipeline of uploads, jobs, live utterances and gRPC rows: admit, read windows, check, and join."""
 
 import asyncio
 import math
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from controller.audio.decode import DecodeOptions
 from controller.audio.errors import AudioWarning, BadAudioError, DecoderUnavailableError
@@ -29,6 +29,7 @@ from controller.service.segments import TimedSegment, separator_for, to_segments
 
 # Windows sent and not yet handed on. This bounds a request's memory, however slowly its client reads.
 _MAX_OPEN_WINDOWS = 32
+_LEAST_REMAINDER_SAMPLES = to_samples(0.1)  # less, between two cuts, is a piece of the pause that both are in
 
 
 class Reader(Protocol):
@@ -60,11 +61,31 @@ class Place(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class _Passage:
+class Passage:
     """What one window came to. It no longer holds the audio."""
 
-    start: int
+    start: int  # samples from the start of the recording
+    end: int
+    channel: int | None
     segments: list[TimedSegment]
+    tokens_by_language: dict[str, int]
+    fixed_language: str | None  # of its channel, once it was checked
+    untranscribed_s: list[tuple[float, float]]
+
+
+class Checkpoint(NamedTuple):
+    """Lets a recording go on where an earlier try stopped."""
+
+    passages: Sequence[Passage]  # finished by then, in the order of their starts
+    save: Callable[[Passage], Awaitable[None]]  # called as each window finishes, in any order
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    segments: list[TimedSegment]
+    duration_s: float
+    language: str | None
+    warnings: Sequence[AudioWarning]
 
 
 class Transcriber:
@@ -93,6 +114,12 @@ class Transcriber:
             policy.max_pause,
         )
 
+    @property
+    def max_open_windows(self) -> int:
+        """Of one recording. More than keeps every replica busy would only hold memory, here and there."""
+        parallel = self.dispatcher.capabilities.parallel_windows or _MAX_OPEN_WINDOWS
+        return min(2 * parallel * len(self.dispatcher.fleet.endpoints) + 2, _MAX_OPEN_WINDOWS)
+
     @asynccontextmanager
     async def admit(
         self, recording: Recording, options: Options, rules: CutRules | None = None, *, record: RequestRecord
@@ -100,25 +127,30 @@ class Transcriber:
         """Take over an uploaded file, and go on as `transcribe`."""
         try:
             options = self.fitted(options, record)
-            reader = WindowReader(
-                recording,
-                self._pools,
-                rules or self.rules,
-                DecodeOptions(
-                    max_duration_s=self.policy.max_duration,
-                    split_channels=options.split_channels,
-                    allow_damaged=options.allow_damaged,
-                ),
-            )
-        except BaseException as error:
+        except BaseException:
             recording.close()
-            if isinstance(error, BadAudioError):
-                raise _refusal(error) from None
             raise
-        with closing(reader):
+        with closing(self.open(recording, options, rules or self.rules)) as reader:
             async with self.transcribe(reader, options, record) as transcription:
                 self.dispatcher.handles[record].on_close = recording.space.stop_waiting
                 yield transcription
+
+    def open(self, recording: Recording, options: Options, rules: CutRules) -> WindowReader:
+        """Take over a file. Closing the reader closes it."""
+        decoding = DecodeOptions(self.policy.max_duration, options.split_channels, options.allow_damaged)
+        try:
+            with _decoding_errors():
+                return WindowReader(recording, self._pools, rules, decoding)
+        except BaseException:
+            recording.close()
+            raise
+
+    async def measure(self, recording: Recording, options: Options, rules: CutRules) -> float:
+        """Take over a file, and return its length. It is read only as far as its first window."""
+        with closing(self.open(recording, options, rules)) as reader, _decoding_errors():
+            while not await reader.read() and not reader.finished:
+                pass
+            return reader.duration_s
 
     def fitted(self, options: Options, record: RequestRecord) -> Options:
         record.attributes = options.attributes  # for the log, if they are refused
@@ -154,7 +186,13 @@ class Transcription:
     """One admitted request. `passages` yields its segments in the order of time, as they become final."""
 
     def __init__(
-        self, transcriber: Transcriber, reader: Reader, handle: Place, options: Options, record: RequestRecord
+        self,
+        transcriber: Transcriber,
+        reader: Reader,
+        handle: Place,
+        options: Options,
+        record: RequestRecord,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self._handle = handle
         self.output_tokens = 0
@@ -167,6 +205,8 @@ class Transcription:
         self._stages = record.stages
         self._checkers: dict[int | None, WindowChecker] = {}  # by channel
         self._tokens_by_language: Counter[str] = Counter()
+        self._resumed = checkpoint.passages if checkpoint else ()
+        self._save = checkpoint.save if checkpoint else None
 
     @property
     def duration_s(self) -> float:
@@ -188,6 +228,14 @@ class Transcription:
         """One that was given, or detected in enough speech to be kept for more audio."""
         return next(filter(None, (checker.language for checker in self._checkers.values())), None)
 
+    async def transcript(self) -> Transcript:
+        """The whole of it, in place of `passages`."""
+        async with aclosing(self._passages()) as new:
+            passages = [*self._resumed, *[passage async for passage in new]]
+        passages.sort(key=lambda passage: (passage.start, passage.channel))
+        segments = sorted((it for passage in passages for it in passage.segments), key=lambda it: it.start)
+        return Transcript(segments, self.duration_s, self.language, self.warnings)
+
     async def _in_order(self) -> AsyncGenerator[list[TimedSegment], None]:
         """With split channels, a segment is held until no later window can start before it."""
         held: list[TimedSegment] = []
@@ -202,17 +250,18 @@ class Transcription:
         if held:
             yield held
 
-    async def _passages(self) -> AsyncGenerator[_Passage, None]:
+    async def _passages(self) -> AsyncGenerator[Passage, None]:
         windows = await self._read()
-        if self._reader.finished and len(windows) <= 1:  # a clip needs no tasks
+        if self._reader.finished and len(windows) <= 1 and not self._resumed:  # a clip needs no tasks
             for window in windows:
                 self._handle.seek(self.duration_s - to_seconds(len(window.samples)))  # both ends are skipped
                 yield await self._passage(self._submit(window))
             return
         beams = self._options.beams if self._reader.finished else self._policy.beams
         self._options = replace(self._options, beams=beams, fixes_language=True)
-        sent: asyncio.Queue[asyncio.Task[_Passage] | None] = asyncio.Queue()
-        room = asyncio.Semaphore(self._max_open_windows())
+        self._resume()
+        sent: asyncio.Queue[asyncio.Task[Passage] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(self._transcriber.max_open_windows)
         sender = asyncio.create_task(self._send_all(windows, sent, room))
         sender.add_done_callback(lambda _: sent.put_nowait(None))
         try:
@@ -225,15 +274,19 @@ class Transcription:
             while not sent.empty():
                 _abandon(sent.get_nowait())
 
-    def _max_open_windows(self) -> int:
-        """More than keeps every replica busy would only hold memory, here and in the backend."""
-        parallel = self._dispatcher.capabilities.parallel_windows or _MAX_OPEN_WINDOWS
-        return min(2 * parallel * len(self._dispatcher.fleet.endpoints) + 2, _MAX_OPEN_WINDOWS)
+    def _resume(self) -> None:
+        for passage in self._resumed:
+            checker = self._checker(passage.channel)
+            checker.language = checker.language or passage.fixed_language
+            checker.untranscribed_s += passage.untranscribed_s
+            self._tokens_by_language.update(passage.tokens_by_language)
+        if self._resumed:
+            self._handle.revise(language=self.language)
 
     async def _send_all(
         self,
         windows: list[Window],
-        sent: asyncio.Queue[asyncio.Task[_Passage] | None],
+        sent: asyncio.Queue[asyncio.Task[Passage] | None],
         room: asyncio.Semaphore,
     ) -> None:
         while windows or not self._reader.finished:
@@ -245,7 +298,7 @@ class Transcription:
             window = windows.pop(0)
             self._handle.seek(to_seconds(window.start))
             submitted = self._submit(window)
-            task = asyncio.create_task(self._passage(submitted))
+            task = asyncio.create_task(self._saved_passage(submitted))
             sent.put_nowait(task)
             if submitted.query.language is None and await submitted.speech_onset() is not None:
                 await asyncio.wait([task])  # it may decide the language of the rest
@@ -257,46 +310,65 @@ class Transcription:
         )
         fitting = window_samples(self._dispatcher.capabilities.max_tokens, kappa)
         believed_s = self._reader.duration_s
-        try:
-            with self._stages.decoding(self._reader):
-                windows = await self._reader.read(min(fitting, to_samples(self._policy.window)))
-        except BadAudioError as error:
-            raise _refusal(error) from None
-        except DecoderUnavailableError as error:
-            raise RequestError(Outcome.UNAVAILABLE, str(error), retry_after_s=1.0) from None
+        with _decoding_errors(), self._stages.decoding(self._reader):
+            windows = await self._reader.read(min(fitting, to_samples(self._policy.window)))
         if self._reader.duration_s != believed_s:
             self._handle.revise(audio_s=self._reader.duration_s)
-        return windows
+        return [part for it in windows for part in _outside(self._resumed, it)] if self._resumed else windows
 
-    def _submit(self, window: Window) -> Sent:
-        self._stages.enter(Stage.PREPROCESSING)
-        if window.channel not in self._checkers:
-            self._checkers[window.channel] = WindowChecker(
+    def _checker(self, channel: int | None) -> WindowChecker:
+        if channel not in self._checkers:
+            self._checkers[channel] = WindowChecker(
                 self._handle.submit,
                 self._dispatcher,
                 self._transcriber.hidden_cap,
                 self._options,
                 speech_margin_db=self._policy.speech_margin_db,
             )
-        sent = self._checkers[window.channel].submit(window)
+        return self._checkers[channel]
+
+    def _submit(self, window: Window) -> Sent:
+        self._stages.enter(Stage.PREPROCESSING)
+        sent = self._checker(window.channel).submit(window)
         self._stages.enter(Stage.POSTPROCESSING)  # whatever the wait for its reply leaves over
         return sent
 
-    async def _passage(self, sent: Sent) -> _Passage:
-        segments, known = [], self.language
-        for checked in await self._checkers[sent.window.channel].check(sent):
+    async def _saved_passage(self, sent: Sent) -> Passage:
+        passage = await self._passage(sent)
+        if self._save:
+            await self._save(passage)
+        return passage
+
+    async def _passage(self, sent: Sent) -> Passage:
+        window, checker, known = sent.window, self._checkers[sent.window.channel], self.language
+        segments, tokens = [], Counter[str]()
+        for checked in await checker.check(sent):
             self.output_tokens += checked.reply.tokens
             if language := checked.query.language or checked.reply.language:
-                self._tokens_by_language[language] += checked.reply.tokens
+                tokens[language] += checked.reply.tokens
             segments += to_segments(
                 checked,
                 timed=self._options.is_timed,
                 separator=separator_for("en" if checked.query.task is Task.TRANSLATE else language),
                 speech_margin_db=self._policy.speech_margin_db,
             )
+        self._tokens_by_language.update(tokens)
         if self.language != known:
             self._handle.revise(language=self.language)
-        return _Passage(sent.window.start, segments)
+        lost_s = [it for it in checker.untranscribed_s if window.start <= to_samples(it[0]) < window.end]
+        return Passage(window.start, window.end, window.channel, segments, tokens, checker.language, lost_s)
+
+
+def _outside(passages: Sequence[Passage], window: Window) -> list[Window]:
+    """The window's parts that the passages do not cover. Cuts move when κ or the policy has changed."""
+    parts, first = [], 0
+    for passage in passages:
+        if passage.channel == window.channel and passage.start < window.end and passage.end > window.start:
+            parts.append(window.part(first, max(0, passage.start - window.start)))
+            first = passage.end - window.start
+    if not parts:
+        return [window]
+    return [part for part in (*parts, window.part(first)) if len(part.samples) >= _LEAST_REMAINDER_SAMPLES]
 
 
 def _abandon(task: asyncio.Task[Any] | None) -> None:
@@ -304,5 +376,11 @@ def _abandon(task: asyncio.Task[Any] | None) -> None:
         task.exception()  # the request has already ended for another reason
 
 
-def _refusal(error: BadAudioError) -> InvalidRequestError:
-    return InvalidRequestError(str(error), param="file", code=error.code, status=error.status)
+@contextmanager
+def _decoding_errors() -> Iterator[None]:
+    try:
+        yield
+    except BadAudioError as error:
+        raise InvalidRequestError(str(error), param="file", code=error.code, status=error.status) from None
+    except DecoderUnavailableError as error:
+        raise RequestError(Outcome.UNAVAILABLE, str(error), retry_after_s=1.0) from None

@@ -18,6 +18,7 @@ from controller.control.loop import ControlLoop, Decision
 from controller.core.request import REFUSALS, Outcome, Task
 from controller.core.scheduler import Scheduler
 from controller.core.slo import Attainment
+from controller.jobs.service import Jobs
 from controller.policy.summary import describe_objective
 from controller.service.dispatcher import Dispatcher
 from controller.service.events import Arrived, Ended
@@ -115,6 +116,16 @@ def notices(dispatcher: Dispatcher, policy: LivePolicy) -> list[str]:
     return said
 
 
+def job_notices(jobs: Jobs) -> list[str]:
+    said, forecast = [f"Jobs are refused. {jobs.trouble}"] if jobs.trouble else [], jobs.forecast
+    if forecast.late_jobs:
+        said.append(
+            f"{_counted(forecast.late_jobs, 'job')} will be late at the present load. Add replicas, or "
+            "cancel some."
+        )
+    return said
+
+
 def explain_order(scheduler: Scheduler, switches: Sequence[Decision]) -> str:
     settings = scheduler.settings
     if settings.observing:
@@ -144,13 +155,14 @@ def _duration(seconds: float) -> str:
 class Status:
     """Follows the events, and samples the daemon once a second for as long as there is traffic."""
 
-    def __init__(self, services: Services, loop: ControlLoop, shadow: Shadow) -> None:
+    def __init__(self, services: Services, loop: ControlLoop, shadow: Shadow, jobs: Jobs) -> None:
         self._policy = services.policy
         self._dispatcher = services.dispatcher
         self._scheduler = services.dispatcher.scheduler
         self._live_sessions = services.live_sessions
         self._loop = loop
         self._shadow = shadow
+        self._jobs = jobs
         self.traffic = Traffic(self._scheduler)
         self._timeline = Timeline(self._scheduler, loop, self.traffic)
         self._is_sampling = False
@@ -170,7 +182,7 @@ class Status:
             "started": self._started,
             "version": self._version,
             **judge(dispatcher, recent, now)._asdict(),
-            "notices": notices(dispatcher, policy),
+            "notices": notices(dispatcher, policy) + job_notices(self._jobs),
             "ready": dispatcher.ready,
             "draining": dispatcher.draining,
             "model": dispatcher.model,
@@ -191,6 +203,7 @@ class Status:
             "replicas": list(map(_replica, dispatcher.fleet.endpoints)),
             "retries": dict(dispatcher.retries),
             "tenants": self._tenants(ended),
+            "jobs": self._job_figures(),
             "shadow": self._shadow.as_json(),
             **({} if history_s is None else {"history": self._timeline.as_json(history_s, now)}),
         }
@@ -245,6 +258,19 @@ class Status:
             "live_sessions": len(self._live_sessions),
             "queued_audio_s": scheduler.queue.audio_s,
             **asdict(self._loop.observer.observe(now)),
+        }
+
+    def _job_figures(self) -> Json:
+        jobs, total, forecast = self._jobs, self._jobs.total, self._jobs.forecast
+        is_known = forecast.wait_s and self._scheduler.pool.any_up
+        return {
+            "open": total.open_jobs,
+            "late": forecast.late_jobs,
+            "audio_s": forecast.audio_s,
+            "expected_at": round(forecast.made_at + forecast.wait_s, 3) if is_known else None,
+            "stored": total.jobs,
+            "size_bytes": total.size_bytes,
+            "trouble": jobs.trouble,
         }
 
     def _order(self) -> Json:

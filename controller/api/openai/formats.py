@@ -5,7 +5,6 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 from controller.api.openai import ResponseFormat
@@ -16,16 +15,9 @@ from controller.core.request import Task
 from controller.languages import LANGUAGES
 from controller.service.options import Timing
 from controller.service.segments import Span, TimedSegment
+from controller.service.transcription import Transcript
 
 _MEL_HOP = 160  # samples; `seek` counts in these
-
-
-@dataclass(frozen=True, slots=True)
-class Transcript:
-    segments: list[TimedSegment]
-    duration_s: float
-    language: str | None
-    warnings: Sequence[AudioWarning]
 
 
 def render(transcript: Transcript, form: AudioForm) -> tuple[str, bytes]:

@@ -11,7 +11,7 @@ from itertools import groupby
 from aiohttp import web
 
 from controller.api.exchange import AUDIO_ROUTES, fail, record_of
-from controller.api.openai.formats import Transcript, encode_json, render, warnings_field
+from controller.api.openai.formats import encode_json, render, warnings_field
 from controller.api.openai.upload import AudioForm, parse_form, read_upload
 from controller.api.options import check_model, model_names
 from controller.audio.recording import Recording
@@ -22,7 +22,7 @@ from controller.service.intake import Lease
 from controller.service.record import Frontend, Stage
 from controller.service.segments import TimedSegment
 from controller.service.services import Services
-from controller.service.transcription import Transcription
+from controller.service.transcription import Transcript, Transcription
 
 _TASKS = {"/v1/audio/transcriptions": Task.TRANSCRIBE, "/v1/audio/translations": Task.TRANSLATE}
 _TIMEOUT_HEADER = "x-shortcue-timeout"
@@ -65,7 +65,7 @@ async def _transcribe(services: Services, request: web.Request) -> web.StreamRes
     admission = services.transcriber.admit(recording, options, form.rules, record=record)
     if not form.stream:
         async with admission as transcription:
-            return await _reply(transcription, form)
+            return await reply_with(await transcription.transcript(), form)
     stream = _EventStream(services, request, form)
     try:
         async with admission as transcription:
@@ -95,12 +95,8 @@ async def _receive(services: Services, request: web.Request) -> tuple[Recording,
     return recording, form
 
 
-async def _reply(transcription: Transcription, form: AudioForm) -> web.Response:
-    segments = [segment async for passage in transcription.passages for segment in passage]
-    transcript = Transcript(
-        segments, transcription.duration_s, transcription.language, transcription.warnings
-    )
-    if len(segments) <= _MAX_SEGMENTS_ON_LOOP:
+async def reply_with(transcript: Transcript, form: AudioForm) -> web.Response:
+    if len(transcript.segments) <= _MAX_SEGMENTS_ON_LOOP:
         content_type, body = render(transcript, form)
     else:
         content_type, body = await asyncio.to_thread(render, transcript, form)

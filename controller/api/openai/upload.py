@@ -246,7 +246,7 @@ def parse_form(fields: Fields, attributes: Attributes, rules: CutRules) -> Audio
     for name, reason in _UNSUPPORTED.items():
         if _items(fields, name):
             raise InvalidRequestError(reason, param=name, code="unsupported_value")
-    response_format = ResponseFormat(_choice(fields, "response_format", *ResponseFormat))
+    response_format = ResponseFormat(choice_of(fields, "response_format", *ResponseFormat))
     stream = _flag(fields, "stream")
     if stream and response_format not in (ResponseFormat.JSON, ResponseFormat.TEXT):
         message = f"{response_format} cannot be streamed; use json or text, or leave out stream."
@@ -254,23 +254,23 @@ def parse_form(fields: Fields, attributes: Attributes, rules: CutRules) -> Audio
     keywords = _items(fields, "keywords") + _items(fields, "hotwords")
     options = Options(
         replace(attributes, language=_language(fields, attributes.task)),
-        prompt=prompt_with(keywords, _text(fields, "prompt") or ""),
+        prompt=prompt_with(keywords, text_of(fields, "prompt") or ""),
         temperature=_number(fields, "temperature", highest=2) or 0.0,
         timing=_timing(fields, response_format),
-        split_channels=_choice(fields, "channels", "mix", "split") == "split",
+        split_channels=choice_of(fields, "channels", "mix", "split") == "split",
         allow_damaged=_flag(fields, "allow_damaged"),
     )
     continuous = _flag(fields, "stream_continuous_usage_stats")
     usage = _flag(fields, "stream_include_usage") or _flag(fields, "stream_options[include_usage]")
     return AudioForm(
-        _text(fields, "model"), options, _rules(fields, rules), response_format, stream, usage, continuous
+        text_of(fields, "model"), options, _rules(fields, rules), response_format, stream, usage, continuous
     )
 
 
 def _language(fields: Fields, task: Task) -> str | None:
-    chosen = language_of([_text(fields, "language") or ""], "language")
+    chosen = language_of([text_of(fields, "language") or ""], "language")
     spoken = language_of(_items(fields, "languages"), "languages", chosen)
-    written = language_of([_text(fields, "to_language") or ""], "to_language")
+    written = language_of([text_of(fields, "to_language") or ""], "to_language")
     if written not in (None, "en" if task is Task.TRANSLATE else spoken):
         message = "Whisper translates only into English, on /v1/audio/translations."
         raise InvalidRequestError(message, param="to_language", code="unsupported_value")
@@ -292,13 +292,13 @@ def _timing(fields: Fields, response_format: ResponseFormat) -> Timing:
 def _rules(fields: Fields, rules: CutRules) -> CutRules:
     """`chunking_strategy=server_vad` lets one request skip non-speech, with its own settings."""
     name = "chunking_strategy"
-    if (text := _text(fields, name)) and text.startswith("{"):
+    if (text := text_of(fields, name)) and text.startswith("{"):
         try:
             fields = MultiDict({f"{name}[{key}]": str(value) for key, value in json.loads(text).items()})
         except (ValueError, RecursionError):
             raise _bad_value(name, text, "auto, server_vad or a JSON object") from None
     key = f"{name}[type]" if f"{name}[type]" in fields else name
-    if _choice(fields, key, "auto", "server_vad") == "auto":
+    if choice_of(fields, key, "auto", "server_vad") == "auto":
         return rules
     threshold = _number(fields, f"{name}[threshold]", highest=1)
     lead_ms = _number(fields, f"{name}[prefix_padding_ms]", highest=5000)
@@ -312,7 +312,7 @@ def _rules(fields: Fields, rules: CutRules) -> CutRules:
     )
 
 
-def _text(fields: Fields, name: str) -> str | None:
+def text_of(fields: Fields, name: str) -> str | None:
     values = {value.strip() for value in fields.getall(name, ()) if value.strip().lower() not in _UNSET}
     if len(values) > 1:
         raise InvalidRequestError(f"{name} was sent more than once, with different values.", param=name)
@@ -326,22 +326,22 @@ def _items(fields: Fields, name: str) -> list[str]:
     return [item for item in items if item.lower() not in _UNSET]
 
 
-def _choice(fields: Fields, name: str, default: str, *others: str) -> str:
-    text = _text(fields, name) or default
+def choice_of(fields: Fields, name: str, default: str, *others: str) -> str:
+    text = text_of(fields, name) or default
     if text.lower() not in (default, *others):
         raise _bad_value(name, text, f"one of {', '.join((default, *others))}")
     return text.lower()
 
 
 def _flag(fields: Fields, name: str) -> bool:
-    text = _text(fields, name) or "false"
+    text = text_of(fields, name) or "false"
     if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
         raise _bad_value(name, text, "true or false")
     return text.lower() in ("true", "1", "yes", "on")
 
 
 def _number(fields: Fields, name: str, *, highest: float) -> float | None:
-    if (text := _text(fields, name)) is None:
+    if (text := text_of(fields, name)) is None:
         return None
     try:
         number = float(text.replace(",", "."))  # some clients format numbers by their locale

@@ -28,6 +28,8 @@ export function showCards(status) {
   show("replicas", replicas(status));
   show("tenants", tenants(status));
   show("learned", learned(status));
+  show("jobs", jobs(status.jobs, status.time));
+  document.getElementById("stored").hidden = !status.jobs.stored;
   show("shadow", status.shadow && shadow(status.shadow));
   document.getElementById("trial").hidden = !status.shadow;
 }
@@ -94,6 +96,18 @@ function order(status) {
     figure(status.order, ORDERS[status.order]),
     html("p", { class: "reason" }, status.order_reason),
     last && html("p", { class: "note" }, `Since ${clock(last.time)}, switch ${last.number}`),
+  ];
+}
+
+function jobs(all, now) {
+  return [
+    figure(number(all.open), "open"),
+    facts([
+      ["Their audio", duration(all.audio_s)],
+      ["Expected to end in", duration(all.expected_at && Math.max(0, all.expected_at - now))],
+      ["Will be late", html("span", { class: all.late ? "bad" : "" }, number(all.late))],
+      ["Stored", `${number(all.stored)}, in ${number(all.size_bytes / 1e6, 1)} MB`],
+    ]),
   ];
 }
 

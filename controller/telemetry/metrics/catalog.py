@@ -79,7 +79,9 @@ CATALOG = {
     "queued_requests": _gauge("Requests with a window waiting."),
     "queued_audio_seconds": _gauge("Audio that waits to be sent."),
     "oldest_wait_seconds": _gauge("The longest that a waiting window has waited."),
-    "backlog_seconds": _gauge("Predicted time to serve all that waits. Scale on this."),
+    "backlog_seconds": _gauge(
+        "Predicted time to serve all that waits. Jobs add only their lateness. Scale on this."
+    ),
     "order": _gauge("1 for the order in force.", "order"),
     "order_switches_total": _counter("Switches to each order, by what set them off.", "order", "reason"),
     "kappa": _gauge("Tokens per second of audio, as learned.", "language", "task"),
@@ -92,6 +94,12 @@ CATALOG = {
     "prediction_error_ratio": _gauge("Its recent latency over the prediction, less 1.", "replica"),
     "window_seconds": _histogram("Time in flight of the windows that were answered."),
     "retries_total": _counter("Windows sent again after a fault.", "cause"),
+    # Jobs
+    "jobs_total": _counter("Jobs that have ended.", "status"),
+    "open_jobs": _gauge("Jobs that are queued or running."),
+    "late_jobs": _gauge("Those that are expected after their due time."),
+    "job_store_bytes": _gauge("Their audio and text."),
+    "job_callbacks_total": _counter("Attempts, by the status that each left.", "status"),
     # The daemon
     "ready": _gauge("1 while /readyz answers 200."),
     "mode": _gauge("1 for the mode in force.", "mode"),

@@ -22,6 +22,8 @@ from controller.core.orders import OrderName
 from controller.core.replicas import Fault
 from controller.core.request import Attributes, Outcome
 from controller.core.slo import Objective
+from controller.jobs.job import CallbackStatus, JobStatus
+from controller.jobs.service import Jobs
 from controller.languages import LANGUAGES
 from controller.policy import Policy
 from controller.service.events import Ended, Served
@@ -152,7 +154,8 @@ class RequestMetrics:
 
 
 class Metrics:
-    def __init__(self, services: Services, loop: ControlLoop, traffic: Traffic) -> None:
+    def __init__(self, services: Services, loop: ControlLoop, traffic: Traffic, jobs: Jobs) -> None:
+        self._jobs = jobs
         self._services = services
         self._loop = loop
         self._traffic = traffic
@@ -166,7 +169,7 @@ class Metrics:
     async def exposition(self) -> bytes:
         """The values are of one moment. With many tenants, writing them out would hold up the event loop."""
         readings = self._requests.read() | self._queue(time.monotonic()) | self._replicas() | self._daemon()
-        snapshot = _Snapshot([*families(readings), *self._process.collect()])
+        snapshot = _Snapshot([*families(readings | self._job_readings()), *self._process.collect()])
         return await asyncio.to_thread(generate_latest, snapshot)
 
     def _queue(self, now: float) -> dict[str, Reading]:
@@ -184,7 +187,8 @@ class Metrics:
             "queued_requests": seen.queued_requests,
             "queued_audio_seconds": scheduler.queue.audio_s,
             "oldest_wait_seconds": seen.oldest_wait_s,
-            "backlog_seconds": seen.backlog_s,
+            "backlog_seconds": max(0.0, seen.backlog_s - self._jobs.runner.backlog_s)
+            + self._jobs.forecast.lateness_s,
             "order": {order: order is scheduler.order for order in OrderName},
             "order_switches_total": {key: self._loop.switches[key] for key in product(OrderName, Cause)},
             "kappa": {
@@ -211,6 +215,16 @@ class Metrics:
             "prediction_error_ratio": {address: math.expm1(it.recent.log_error) for address, it in replicas},
             "window_seconds": self._windows,
             "retries_total": {fault: dispatcher.retries[fault] for fault in Fault},
+        }
+
+    def _job_readings(self) -> dict[str, Reading]:
+        jobs, endings = self._jobs, (JobStatus.COMPLETED, JobStatus.FAILED, JobStatus.CANCELLED)
+        return {
+            "jobs_total": {status: jobs.runner.ended[status] for status in endings},
+            "open_jobs": jobs.total.open_jobs,
+            "late_jobs": jobs.forecast.late_jobs,
+            "job_store_bytes": jobs.total.size_bytes,
+            "job_callbacks_total": {status: jobs.callbacks.attempts[status] for status in CallbackStatus},
         }
 
     def _daemon(self) -> dict[str, Reading]:

@@ -34,3 +34,9 @@
   for: 2m
   severity: warning
   summary: "{{ $labels.instance }} refused its changed policy, and runs on the last good one."
+
+- alert: ShortcueJobsLate
+  expr: shortcue_late_jobs{JOB} > 0
+  for: 5m
+  severity: warning
+  summary: "{{ $value }} jobs at {{ $labels.instance }} will end after their due time."
