@@ -33,12 +33,16 @@ _CAUTION = 1.25  # jobs press before they are predicted to be late, since the lo
 
 
 class Share:
-    """The part of the pool that jobs get, as a ratio of decayed sums."""
+    """The part of the pool that jobs get, as a ratio of decayed sums.
+
+    What was served is costed only when it is asked for, so that a refit moves it as much as what waits. Time
+    is counted for each replica, so that one more or fewer shows in the forecast at once.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._is_measuring = False
-        self._served_s = self._elapsed_s = 0.0
+        self._windows = self._audio_s = self._replica_s = 0.0
         self._at_s = -math.inf
 
     def cost_s(self, windows: float, audio_s: float) -> float:
@@ -48,22 +52,30 @@ class Share:
     def advanced(self, left_before_s: float, left_s: float) -> None:
         """A job has less audio left."""
         if self._is_measuring:
-            self._served_s += self.work_s(left_before_s) - self.work_s(left_s)
+            self._windows += windows_in(left_before_s) - windows_in(left_s)
+            self._audio_s += left_before_s - left_s
 
     def work_s(self, left_audio_s: float) -> float:
         return self.cost_s(windows_in(left_audio_s), left_audio_s)
 
     def follow(self, now: float, *, has_backlog: bool) -> None:
-        """Call it often. Costs are only a guess until the model is fitted, and would not compare."""
+        """Call it often. Until a replica is fitted, the engine is still being filled, and tells nothing."""
         passed_s, self._at_s = now - self._at_s, now
         kept = math.exp(-passed_s / _MEMORY_S)
-        self._served_s *= kept
-        self._elapsed_s = kept * (self._elapsed_s + (passed_s if self._is_measuring else 0.0))
+        self._windows, self._audio_s = kept * self._windows, kept * self._audio_s
+        self._replica_s = kept * (
+            self._replica_s + (passed_s * self._replicas if self._is_measuring else 0.0)
+        )
         self._is_measuring = has_backlog and any(it.up and it.fitted for it in self._scheduler.replicas)
 
     def value(self, now: float) -> float:
         spare = max(0.0, 1 - self._scheduler.demand.load(now))
-        return max(_LEAST_SHARE, (self._served_s + spare * _PRIOR_S) / (self._elapsed_s + _PRIOR_S))
+        served_s, elapsed_s = self.cost_s(self._windows, self._audio_s), self._replica_s / self._replicas
+        return max(_LEAST_SHARE, (served_s + spare * _PRIOR_S) / (elapsed_s + _PRIOR_S))
+
+    @property
+    def _replicas(self) -> int:
+        return sum(replica.up for replica in self._scheduler.replicas) or 1
 
 
 def windows_in(audio_s: float) -> float:

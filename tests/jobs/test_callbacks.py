@@ -30,7 +30,9 @@ async def receiver(*statuses):
 
     async def receive(request):
         calls.append((request.path, await request.read(), dict(request.headers)))
-        return web.Response(status=statuses[min(len(calls), len(statuses)) - 1], headers={"Location": "/moved"})
+        return web.Response(
+            status=statuses[min(len(calls), len(statuses)) - 1], headers={"Location": "/moved"}
+        )
 
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", receive)
@@ -48,7 +50,9 @@ async def test_it_is_signed_for_its_tenant_and_retried_across_a_restart(tmp_path
     async with receiver(500, 204) as (prefix, calls):
         keys = {"access": access, "jobs": {"callbacks": [prefix]}}
         async with job_daemon(tmp_path, **keys) as client:
-            ours, theirs = [(await client.of(key).call("GET", SECRET))[1]["secret"] for key in ("key-a", "key-b")]
+            ours, theirs = [
+                (await client.of(key).call("GET", SECRET))[1]["secret"] for key in ("key-a", "key-b")
+            ]
             job_id = await client.of("key-a").submit(CLIP, callback_url=f"{prefix}7")
             await until(lambda: client.daemon.jobs.callbacks.attempts)
         async with job_daemon(tmp_path, **keys) as client:
@@ -64,7 +68,10 @@ async def test_it_is_signed_for_its_tenant_and_retried_across_a_restart(tmp_path
 
 @pytest.mark.parametrize(("status", "attempts"), [(307, 3), (410, 1)])
 async def test_a_redirect_is_not_followed_and_a_failure_is_given_up(tmp_path, caplog, status, attempts):
-    async with receiver(status) as (prefix, calls), job_daemon(tmp_path, jobs={"callbacks": prefix}) as client:
+    async with (
+        receiver(status) as (prefix, calls),
+        job_daemon(tmp_path, jobs={"callbacks": prefix}) as client,
+    ):
         job = await client.until(await client.submit(b"", callback_url=f"{prefix}7?token=hush"), is_settled)
     assert job["callback"] == {"status": "failed", "attempts": attempts}
     assert [path for path, *_ in calls] == ["/hooks/7"] * attempts
@@ -85,8 +92,25 @@ def test_only_urls_that_are_surely_under_a_prefix_may_be_called():
         return [url for url in urls if may_call(url, ["https://app.test/hooks", "http://other.test"])]
 
     inside = ["https://app.test/hooks", "HTTPS://App.test:443/hooks/a%20b?x=../1", "http://other.test?x"]
-    tails = ["x", "/../x", "/%2e%2E/x", "/..;/x", "/%252e%252e/x", "/\\..\\x", "/a\r\nb", "/é", "/#", "/" * 2000]
-    hosts = ["other.test.evil.test", "other.test@evil.test", "me@other.test", "other.test:81", "other.test:99999"]
+    tails = [
+        "x",
+        "/../x",
+        "/%2e%2E/x",
+        "/..;/x",
+        "/%252e%252e/x",
+        "/\\..\\x",
+        "/a\r\nb",
+        "/é",
+        "/#",
+        "/" * 2000,
+    ]
+    hosts = [
+        "other.test.evil.test",
+        "other.test@evil.test",
+        "me@other.test",
+        "other.test:81",
+        "other.test:99999",
+    ]
     outside = [f"https://app.test/hooks{tail}" for tail in tails] + [f"http://{host}/" for host in hosts]
     assert allowed([*inside, *outside, "http://app.test/hooks/", "ftp://other.test/", ""]) == inside
 

@@ -179,7 +179,11 @@ async def test_a_full_disk_or_a_broken_upload_leaves_nothing(tmp_path, monkeypat
         raise OSError(errno.ENOSPC, "")
 
     full = SimpleNamespace(total=2**40, free=2**20)
-    faults = {"shutil.disk_usage": lambda _: full, "controller.audio.recording._write": fill, "os.fsync": fill}
+    faults = {
+        "shutil.disk_usage": lambda _: full,
+        "controller.audio.recording._write": fill,
+        "os.fsync": fill,
+    }
     async with job_daemon(tmp_path) as client:
         for name, fault in faults.items():
             with monkeypatch.context() as patch:

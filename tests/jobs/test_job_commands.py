@@ -46,18 +46,24 @@ async def test_a_tree_becomes_a_tree_and_no_work_is_done_twice(tmp_path):
     async with job_daemon(tmp_path) as client:
         first = await shortcue(client.daemon.url, "transcribe", "in", "--out", "out", "--due", "6h")
         expected = {"a.wav.txt": 2, "a.MP3.txt": 3, "ü [x]/b.c.txt": 4, "copy.txt": 4}
-        assert tree("out") == {name: script(words) for name, words in expected.items()} | {"kept.txt": "corrected"}
+        assert tree("out") == {name: script(words) for name, words in expected.items()} | {
+            "kept.txt": "corrected"
+        }
         assert (await client.get())["data"][0]["due_at"] == pytest.approx(time.time() + 6 * 3600, abs=300)
 
         write({"in/bad\x1b.wav": wav(say(6))})
-        second = await shortcue(client.daemon.url, "transcribe", "in", "--out", "subtitles", "--format", "srt")
+        second = await shortcue(
+            client.daemon.url, "transcribe", "in", "--out", "subtitles", "--format", "srt"
+        )
     assert (first.exit_code, second.exit_code, len(client.backend.queries)) == (1, 0, 5)
     for said in ("in/bad\\x1b.wav: The file is empty.", "1 .pdf", "5 of 6 files were transcribed"):
         assert said in first.stderr
     assert tree("subtitles")["a.wav.srt"] == f"1\n00:00:00,000 --> 00:00:00,800\n{script(2)}"
 
 
-async def test_it_waits_for_a_daemon_that_is_away_or_full_and_resends_to_one_that_forgot(tmp_path, monkeypatch):
+async def test_it_waits_for_a_daemon_that_is_away_or_full_and_resends_to_one_that_forgot(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr("controller.cli.folder._LONGEST_WAIT_S", 0.03)
     write({f"in/{words}.wav": wav(say(words)) for words in (2, 3, 4)})
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -111,7 +117,10 @@ async def test_jobs_are_listed_shown_and_cancelled(tmp_path, monkeypatch):
         client.backend.gate.clear()
         waiting = [await client.submit(wav(say(2))) for _ in range(2)]
 
-        newest, everything = await shortcue(url, "jobs"), await shortcue(url, "jobs", "list", "--all", "--json")
+        newest, everything = (
+            await shortcue(url, "jobs"),
+            await shortcue(url, "jobs", "list", "--all", "--json"),
+        )
         assert [line.split()[0] for line in newest.stdout.splitlines()] == ["ID", *waiting[::-1]]
         assert [json.loads(line)["id"] for line in everything.stdout.splitlines()] == [*waiting[::-1], done]
         assert (await shortcue(url, "jobs", "show", done, "--format", "text")).stdout == f"{script(2)}\n"

@@ -124,7 +124,9 @@ async def test_the_earliest_due_goes_first_and_overtakes_one_that_is_running(tmp
     assert first_words(client.backend)[:4] == [spelling(word) for word in (0, 102, 104, 106)]
 
 
-@pytest.mark.parametrize(("order", "due", "presses"), [("deadline", "6h", 0), ("fcfs", "6h", 0), ("fcfs", "0s", 1)])
+@pytest.mark.parametrize(
+    ("order", "due", "presses"), [("deadline", "6h", 0), ("fcfs", "6h", 0), ("fcfs", "0s", 1)]
+)
 async def test_a_job_sends_nothing_while_uploads_wait_until_it_is_at_risk(tmp_path, order, due, presses):
     turns = asyncio.Semaphore(0)
 
@@ -197,7 +199,9 @@ def test_the_forecast_shares_by_weight_and_presses_the_first_job_for_the_sake_of
     scheduler = Scheduler(Settings(tenant_weights={"a": 3}))
     scheduler.pool.service_rate = ServiceRate(1.0, 0.0, 0.0, 0.0)
     jobs = [job_due("a", 900), job_due("a", 1000), job_due("b", 300)]
-    first, last, other = (Stretch(job.rank, 1, work, 0) for job, work in zip(jobs, (30, 570, 100), strict=True))
+    first, last, other = (
+        Stretch(job.rank, 1, work, 0) for job, work in zip(jobs, (30, 570, 100), strict=True)
+    )
     share = Share(scheduler)
     forecast = Forecast.of({"a": [first, last], "b": [other]}, scheduler, share, now=0, made_at=1)
     assert [forecast.expected_at(job, share) for job in jobs] == pytest.approx([41, 701, 401])

@@ -66,7 +66,9 @@ async def job_daemon(state_folder, backend=None, *, port=0, takes_jobs=True, **k
     backend, policy = backend or FakeBackend(tone_model()), policy_of(**POLICY | keys)
     with patch.object(AsyncWorker, "start"):
         async with (
-            running_daemon(policy, [backend], "127.0.0.1", port, state_folder, takes_jobs=takes_jobs) as daemon,
+            running_daemon(
+                policy, [backend], "127.0.0.1", port, state_folder, takes_jobs=takes_jobs
+            ) as daemon,
             aiohttp.ClientSession(daemon.url) as http,
         ):
             yield JobClient(http, daemon=daemon, backend=backend)
