@@ -205,7 +205,7 @@ class Dispatcher:
         self.scheduler.offer(window, now)
         if math.isnan(record.prepare_s):
             record.prepare_s = now - record.arrived_s
-            self.events.publish(Arrived(record, now))
+            self._announce(record, now)
         self._dispatch()
 
     def end(self, record: RequestRecord) -> None:
@@ -215,7 +215,7 @@ class Dispatcher:
         self.events.publish(Ended(record))
 
     def bypass(self, record: RequestRecord, *, is_poll: bool = False) -> None:
-        """End any other call."""
+        """End any other call, or a try at a job."""
         record.close()
         self.events.publish(Bypassed(record, is_poll))
 
@@ -252,6 +252,10 @@ class Dispatcher:
         if self._next_patrol:
             self._next_patrol.cancel()
 
+    def _announce(self, record: RequestRecord, now: float) -> None:
+        if not record.is_job:  # which is no traffic to plan for, and is judged by no objective
+            self.events.publish(Arrived(record, now))
+
     def _stop(self, requests: list[Request]) -> None:
         for request in reversed(requests):  # or each would make room for the next
             self._release(request, _stopping())
@@ -283,7 +287,7 @@ class Dispatcher:
                 handle.follow()
                 continue
             if not handle.admitted:
-                self.events.publish(Arrived(handle.record, time.monotonic()))
+                self._announce(handle.record, time.monotonic())
             self._close(decision.request, refused(decision, self.scheduler, self.fleet.trouble))
 
     def _follow_health(self) -> None:

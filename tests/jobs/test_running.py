@@ -189,6 +189,7 @@ async def test_a_backlog_is_no_load_until_a_job_will_be_late_and_then_everything
         (_, late, backlog_s, _), status = await readings()
     assert (late, status["jobs"]["late"], backlog_s) == (1, 1, pytest.approx(1570, abs=60))
     assert status["notices"][0].startswith("1 job will be late")
+    assert (status["arrival_rate_per_s"], status["tenants"]) == (0, [])
 
 
 def job_due(tenant, due_at):
