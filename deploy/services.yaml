@@ -34,7 +34,7 @@ services:
     ports:
       - ${SHORTCUE_LISTEN:-127.0.0.1:8080}:8080
     volumes:
-      - state:/data
+      - state:/data # stored jobs, and what was learned
     cap_drop: [ALL]
     security_opt: [no-new-privileges:true]
     init: true

@@ -11,11 +11,12 @@ COPY --from=build /opt/shortcue /opt/shortcue
 # It listens on every address, so it needs the key in SHORTCUE_API_KEY, unless --policy names another policy.
 COPY --from=build /src/deploy/policy.yaml /opt/shortcue/policy.yaml
 ENV SHORTCUE_POLICY=/opt/shortcue/policy.yaml
-# Learned state and downloads go under HOME.
+# Stored jobs, learned state and downloads go under HOME.
 RUN useradd --uid 10001 --create-home --home-dir /data shortcue
 ENV PATH=/opt/shortcue/bin:${PATH} HOME=/data PYTHONUNBUFFERED=1
 USER 10001
 WORKDIR /data
+VOLUME /data
 
 EXPOSE 8080
 HEALTHCHECK --interval=10s --start-period=5m \

@@ -52,6 +52,7 @@ def fill(state: Path, triton, jobs: int) -> None:
             dict(db.execute("SELECT * FROM jobs WHERE id = ?", [it]).fetchone())
             for it in (completed, waiting)
         )
+        row["status"] = "queued"
         insert = f"INSERT INTO jobs ({', '.join(row)}) VALUES (:{', :'.join(row)})"
         for number in range(jobs // 2 - 1):
             db.execute(

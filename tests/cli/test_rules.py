@@ -79,6 +79,7 @@ def daemon(*, healthy):
         ("shortcue_overloaded_seconds", DAEMON, "0x8 40 0", "30+60x10"),
         ("shortcue_replica_up", REPLICA, "1x7 0 0 0", "0x10"),
         ("shortcue_replica_ejections_total", REPLICA, "0x7 1 1 1", "0+1x10"),
+        ("shortcue_late_jobs", DAEMON, "0x7 3 3 0", "3x10"),
         ("shortcue_policy_last_reload_successful", DAEMON, "1x10", "0x10"),
     ):
         yield series(metric, well if healthy else ill, **labels)
@@ -107,6 +108,7 @@ def test_nothing_fires_while_all_is_well(judge):
 @needs_prometheus
 def test_each_fault_of_a_daemon_fires_its_alert(judge):
     of_daemon = ["ShortcueDown", "ShortcueNoBackend", "ShortcueOverloaded", "ShortcuePolicyReloadFailed"]
+    of_daemon.append("ShortcueJobsLate")
     of_replica = ["ShortcueReplicaEjected", "ShortcueReplicaFlapping"]
     alerts = [(name, DAEMON) for name in of_daemon] + [(name, REPLICA) for name in of_replica]
     judge({"any": 95}, daemon(healthy=False), firing("10m", *alerts))

@@ -27,7 +27,7 @@ GIB = 2**30
 pytestmark = pytest.mark.skipif(not shutil.which("kubectl"), reason="kubectl is not on PATH")
 
 
-@pytest.fixture(scope="module", params=["sidecar", "gateway"])
+@pytest.fixture(scope="module", params=["sidecar", "gateway", "jobs"])
 def objects(request):
     built = subprocess.check_output(["kubectl", "kustomize", MANIFESTS / request.param])
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built)}
@@ -64,6 +64,18 @@ def test_the_manifests_agree_with_the_daemon(objects, tmp_path):
     if host != "127.0.0.1":
         service = objects["Service", host]["spec"]
         assert (service["clusterIP"], service["ports"][0]["port"]) == ("None", int(port))
+
+
+def test_only_a_lone_daemon_with_a_lasting_volume_takes_jobs(objects):
+    deployment = objects["Deployment", "shortcue"]["spec"]
+    pod = deployment["template"]["spec"]
+    [state] = [each for each in pod["volumes"] if each["name"] == "state"]
+    claim = objects.get(("PersistentVolumeClaim", state.get("persistentVolumeClaim", {}).get("claimName")))
+    assert ("--no-jobs" in pod["containers"][0]["args"]) == (claim is None)
+    if claim:
+        assert (deployment["replicas"], deployment["strategy"]) == (1, {"type": "Recreate"})
+        size_bytes = GIB * int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi"))
+        assert load_policy(str(MANIFESTS / "base/policy.yaml")).jobs.max_size < size_bytes
 
 
 def test_a_network_policy_opens_one_port_of_each_pod_and_only_to_named_pods(objects):

@@ -46,8 +46,9 @@ class ToneServer(MockVllm):
             finally:
                 self.in_flight_s -= audio_s
             self.answered_s += audio_s
+            # As many tokens as speech has, or the checks would take every window for one that lost words.
             segments = [
-                {"text": f" {word}", "start": start_s, "end": end_s, "avg_logprob": 0.0}
+                {"text": f" {word}", "start": start_s, "end": end_s, "avg_logprob": 0.0, "tokens": [7, 7]}
                 for word, start_s, end_s in listen(samples)
             ]
             text = "".join(segment["text"] for segment in segments)

@@ -23,7 +23,8 @@ spec:
       containers:
         - name: shortcue
           image: shortcue
-          args: [serve, --host=0.0.0.0, --policy=/etc/shortcue/policy.yaml, --drain=25]
+          # A job on a disk that goes with its pod would be lost. ../jobs has a volume, and takes them.
+          args: [serve, --no-jobs, --host=0.0.0.0, --policy=/etc/shortcue/policy.yaml, --drain=25]
           ports:
             - { name: http, containerPort: 8080 }
           startupProbe:
