@@ -22,6 +22,8 @@ from tests.support.mock_vllm import MODEL, MockVllm
 from tests.support.raw_http import form, head
 from tests.support.sounds import RATE_HZ, listen, say, wav
 
+# With no stated cap, the checks would send every window again in halves, since none ends a sentence.
+_POLICY = "in_flight: 4\norder: deadline\nbackend: {max_tokens: 440}"
 _SENDERS, _UPLOAD_PIECES = 2, 5
 _CONTENT_TYPE = head(0).decode().partition("Content-Type: ")[2].partition("\r")[0]
 
@@ -46,9 +48,8 @@ class ToneServer(MockVllm):
             finally:
                 self.in_flight_s -= audio_s
             self.answered_s += audio_s
-            # As many tokens as speech has, or the checks would take every window for one that lost words.
             segments = [
-                {"text": f" {word}", "start": start_s, "end": end_s, "avg_logprob": 0.0, "tokens": [7, 7]}
+                {"text": f" {word}", "start": start_s, "end": end_s, "avg_logprob": 0.0}
                 for word, start_s, end_s in listen(samples)
             ]
             text = "".join(segment["text"] for segment in segments)
@@ -80,9 +81,7 @@ async def run_trial(words, lives_s, *, window_s, upload_s):
         async with trial.server.running():
             for life_s in [*lives_s, None]:
                 with ExitStack() as stack:
-                    starting = daemon_process(
-                        "--openai", trial.server.url, policy="in_flight: 4\norder: deadline", state=state
-                    )
+                    starting = daemon_process("--openai", trial.server.url, policy=_POLICY, state=state)
                     daemon = await asyncio.to_thread(stack.enter_context, starting)
                     async with aiohttp.ClientSession(daemon.url) as http:
                         await _live(trial, daemon, JobClient(http), words, life_s, upload_s)
