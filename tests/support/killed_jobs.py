@@ -109,7 +109,7 @@ async def _live(trial, daemon, client, words, life_s, upload_s):
     async def send():
         for number in unsent:
             headers = {"Content-Type": _CONTENT_TYPE, "Idempotency-Key": str(number)}
-            body = form(wav(say(words[number], number)))
+            body = form(wav(say(words[number], number)), language="en")
             trial.uploading += 1
             try:
                 status, job = await client.call("POST", JOBS, headers, data=drip(body))
