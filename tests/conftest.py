@@ -18,6 +18,14 @@ def pytest_addoption(parser):
     group.addoption("--model", metavar="NAME", help="which of its models (default: its only Whisper)")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _state_of_their_own(tmp_path_factory):
+    """A daemon that a test starts must not open the developer's job store."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _logging_as_it_was():
     """A command that is run in this process sets up logging, toward a stream that ends with its test."""

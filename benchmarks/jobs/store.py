@@ -1,7 +1,8 @@
 """A daemon with a large store against one with a small store, by turns. The engine is a modelled A100.
 
-Half of the jobs have completed and half are open, so both daemons run jobs throughout. They are copies of
-two real jobs, made in SQLite, since submitting them would take hours.
+Half of the jobs have completed and half are open, so both daemons run jobs throughout. They are due in a
+month, or the large backlog would be at risk, and press. They are copies of two real jobs, made in SQLite,
+since submitting them would take hours.
 """
 
 import asyncio
@@ -36,7 +37,7 @@ async def submit_two(daemon) -> tuple[str, str]:
     async with aiohttp.ClientSession(daemon.url) as http:
         client = JobClient(http)
         await client.until(completed := await client.submit(speech(60), language="en"))
-        waiting = await client.submit(speech(RECORDING_S), language="en")
+        waiting = await client.submit(speech(RECORDING_S), language="en", due="30d")
         daemon.process.kill()
     return completed, waiting
 
@@ -87,7 +88,6 @@ def one_round(state: Path, triton, span_s: float) -> list[float]:
     with daemon_process("--drain", "0", policy=POLICY, triton=triton, state=state) as daemon:
         start_up_s = time.monotonic() - started_s
         listing_s, latency_s = asyncio.run(use(daemon.url, span_s))
-        print(daemon.status()["jobs"])
         return [start_up_s, listing_s, psutil.Process(daemon.process.pid).memory_info().rss, latency_s]
 
 

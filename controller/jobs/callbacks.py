@@ -13,7 +13,6 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import NamedTuple
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 RETRY_DELAYS_S = (5, 30, 300, 1800, *(3600 * hours for hours in (2, 5, 10, 14, 20, 24)))
 _JITTER = 0.1
 _TIMEOUT_S = 15.0
+_STORE_REST_S = 60.0
 _AT_ONCE = 8  # for each tenant
 
 
@@ -70,12 +70,14 @@ class Callbacks:
         await asyncio.gather(*self._senders.values(), return_exceptions=True)
 
     async def _send_all(self, tenant: str) -> None:
-        with suppress(StoreError):  # they stay owed
+        try:
             while jobs := await self._store.owed_callbacks(tenant, time.time(), _AT_ONCE):
                 secret = await self._store.secret(tenant)
                 failures = await asyncio.gather(*(self._post(job, secret) for job in jobs))
                 for job, failure in zip(jobs, failures, strict=True):
                     await self._note(job, failure)
+        except StoreError:  # they stay owed, so without a rest their receivers would be flooded
+            await asyncio.sleep(_STORE_REST_S)
 
     async def _post(self, job: Job, secret: str) -> _Failure | None:
         assert job.callback_url and job.ended_at

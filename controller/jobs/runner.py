@@ -165,7 +165,8 @@ class Runner:
         scheduler = self._scheduler
         if self.dispatcher.draining:
             return False
-        if scheduler.settings.observing and all(len(it.running) >= it.limit for it in scheduler.replicas):
+        is_full = all(len(it.running) >= it.limit for it in scheduler.replicas if it.up)
+        if is_full and scheduler.settings.observing:
             return False  # the scheduler would send every window at once
         if all(request.is_job for request in scheduler.queue.waiting_since_s):
             return True
@@ -189,7 +190,7 @@ class Runner:
     def _follow(self, tenant: str, line: list[Waiting], wanted: int, most_running: int) -> None:
         """Run the first jobs of the line that have `wanted` windows between them, and pause the others."""
         others = {run.id: run for run in self.runs.values() if run.tenant == tenant}
-        running, supplied, first_idle = len(others), 0.0, False
+        running, supplied, needs_room = len(others), 0.0, False
         for waiting in line:
             if supplied >= wanted:
                 break
@@ -199,13 +200,13 @@ class Runner:
                 run = self._start(tenant, waiting, due_s)
                 running += 1
             else:
-                first_idle |= running >= most_running
+                needs_room |= running >= most_running
             if not (run and run.is_backing_off):
                 supplied += min(windows_in(waiting.left_audio_s), self._services.transcriber.max_open_windows)
         # A paused job holds decoded audio, and one that is stopped must decode its way back. One may stay.
         for place, run in enumerate(sorted(others.values(), key=lambda run: run.rank)):
             run.is_overtaken = True
-            if (place or first_idle) and run.has_nothing_to_lose:
+            if (place or needs_room) and run.has_nothing_to_lose:
                 run.task.cancel()
 
     def _due_s(self, tenant: str, rank: str) -> float:
@@ -234,8 +235,11 @@ class Runner:
                         return
             await asyncio.sleep(backoff_s)
             run.is_backing_off, backoff_s = False, min(2 * backoff_s, _LONGEST_BACKOFF_S)
-            while not self.dispatcher.ready and not self.dispatcher.draining:  # noqa: ASYNC110
-                await asyncio.sleep(_FIRST_BACKOFF_S)
+            await self._until_a_backend_is_up()
+
+    async def _until_a_backend_is_up(self) -> None:
+        while not self.dispatcher.ready and not self.dispatcher.draining:  # noqa: ASYNC110
+            await asyncio.sleep(_FIRST_BACKOFF_S)
 
     async def _strikes_for(self, error: Exception, run: _Run) -> int:
         """A failing backend looks like audio that it cannot take, and a failed job loses its audio."""
@@ -251,8 +255,7 @@ class Runner:
 
     async def _backend_answers(self, run: _Run) -> bool:
         """Whether it can transcribe a second of silence, once it is up."""
-        while not self.dispatcher.ready and not self.dispatcher.draining:  # noqa: ASYNC110
-            await asyncio.sleep(_FIRST_BACKOFF_S)
+        await self._until_a_backend_is_up()
         attributes = Attributes(
             language=min(self.dispatcher.capabilities.languages or {"en"}), tenant=run.tenant
         )
@@ -265,8 +268,9 @@ class Runner:
         return record.served_windows > 0
 
     async def _try(self, run: _Run) -> None:
-        assert self.dispatcher.fleet.weights
-        if (started := await self.store.start(run.id, self.dispatcher.fleet.weights)) is None:
+        weights = self.dispatcher.fleet.weights
+        assert weights
+        if (started := await self.store.start(run.id, weights)) is None:
             return
         record = self._record(run, started.spec.options.attributes, started.job.audio_s)
         try:
@@ -286,7 +290,7 @@ class Runner:
             self.dispatcher.bypass(record)
 
     async def _transcribe(self, run: _Run, started: Started, record: RequestRecord) -> Transcript:
-        transcriber, weights = self._services.transcriber, self.dispatcher.fleet.weights
+        transcriber = self._services.transcriber
         options = transcriber.fitted(started.spec.options, record)
         if (file := await self.store.open_audio(run.id)) is None:
             raise RequestError(
@@ -295,7 +299,7 @@ class Runner:
         recording = Recording.in_file(file, Lease(self._services.intake, record), PLACE)
         with closing(transcriber.open(recording, options, started.spec.rules)) as reader:
             async with self.dispatcher.admit(record) as handle:
-                handle.on_close, handle.weights = recording.space.stop_waiting, weights
+                handle.on_close, handle.weights = recording.space.stop_waiting, started.weights
                 checkpoint = run.begin(handle, started)
                 try:
                     return await Transcription(

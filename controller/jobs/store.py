@@ -129,6 +129,7 @@ class Started(NamedTuple):
     job: Job
     spec: Spec
     passages: list[Passage]
+    weights: Weights  # that made them, and must make the rest
 
 
 def _on_thread(
@@ -168,6 +169,8 @@ class Store:
         except Timeout:
             message = "Another daemon owns the job store. Stop that one, or give each its own jobs.folder."
             raise StoreError(message) from None
+        except NotImplementedError:
+            raise StoreError("The job store's file system has no locks. Use a local disk.") from None
         try:
             self._connect()
         except BaseException:
@@ -256,7 +259,7 @@ class Store:
             change = "UPDATE jobs SET status = ?, done_audio_s = ? WHERE id = ?"
             self._db.execute(change, (JobStatus.RUNNING, job.done_audio_s, job_id))
         passages = sorted((_load(_PASSAGE, text) for _, text in rows), key=lambda passage: passage.start)
-        return Started(job, _load(_SPEC, spec), passages)
+        return Started(job, _load(_SPEC, spec), passages, weights)
 
     @_on_thread
     def save(self, job_id: str, passage: Passage, weights: Weights, done_audio_s: float) -> None:
@@ -338,7 +341,7 @@ class Store:
             for folder in (self._audio, self._unsettled):
                 folder.mkdir(0o700, exist_ok=True)
             _sync(self.folder)
-            for file in self._unsettled.iterdir():
+            for file in self._unsettled.glob("job_*"):
                 self._settle(file)
             self._empty_log()
             self._report_usage()

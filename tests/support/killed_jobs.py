@@ -43,6 +43,7 @@ class ToneServer(MockVllm):
             audio_s = len(samples) / RATE_HZ
             self.sent_s += audio_s
             self.in_flight_s += audio_s
+            heard = listen(samples)
             try:
                 await asyncio.sleep(self._window_s * random.uniform(0.5, 1.5))
             finally:
@@ -50,7 +51,7 @@ class ToneServer(MockVllm):
             self.answered_s += audio_s
             segments = [
                 {"text": f" {word}", "start": start_s, "end": end_s, "avg_logprob": 0.0}
-                for word, start_s, end_s in listen(samples)
+                for word, start_s, end_s in heard
             ]
             text = "".join(segment["text"] for segment in segments)
             return web.json_response({"language": "en", "text": text, "segments": segments})
