@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -195,6 +196,34 @@ async def test_a_full_disk_or_a_broken_upload_leaves_nothing(tmp_path, monkeypat
             await until(lambda: audio_files(tmp_path))
         await until(lambda: not audio_files(tmp_path) and not client.daemon.services.intake.jobs.used)
         assert ((await client.get())["data"], client.daemon.services.intake.job_bytes.used) == ([], 0)
+
+
+async def test_a_job_waits_while_the_database_cannot_grow_and_loses_nothing(tmp_path):
+    async with job_daemon(tmp_path) as client:
+        store, backend = client.daemon.jobs.store, client.backend
+        backend.gate.clear()
+        job_id = await client.submit(wav(say(60)), language="en")
+        store.thread.submit(store._db.execute, "PRAGMA max_page_count = 1")
+        assert refusal(await client.post(CLIP, prompt="x" * 30_000)) == (503, "disk_full")
+        backend.gate.set()
+        await until(lambda: sum(query.audio_s for query in backend.queries) > 31, timeout_s=60)
+        assert audio_files(tmp_path) == [job_id]
+        store.thread.submit(store._db.execute, "PRAGMA max_page_count = 1000")
+        assert await client.text(job_id) == script(60)
+
+
+async def test_a_store_of_format_1_is_read_whole(tmp_path):
+    """Never regenerate the file: the format includes the fields of the dataclasses that it holds."""
+    (tmp_path / "audio").mkdir()
+    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as db:
+        db.executescript((Path(__file__).parents[1] / "released/jobs.sql").read_text("utf-8"))
+        [(completed,), (running,)] = db.execute("SELECT id FROM jobs ORDER BY id")
+    (tmp_path / "audio" / running).write_bytes(wav(say(12)))
+    async with job_daemon(tmp_path, jobs={"folder": str(tmp_path), "keep": "36500d"}) as client:
+        assert await client.get(f"{completed}/result") == f"1\n00:00:00,000 --> 00:00:00,800\n{script(2)}\n\n"
+        assert await client.text(running) == script(12)
+    [query] = client.backend.queries
+    assert (query.task, query.language, query.prompt) == ("translate", "de", "Ünal")
 
 
 async def test_a_second_daemon_serves_all_but_jobs_unless_its_policy_names_the_store(tmp_path):
