@@ -104,7 +104,7 @@ async def test_bad_files_do_not_lose_the_others(daemon):
     assert (result.exit_code, result.stdout) == (1, "==> good.wav <==\ngood\n\n")
     absent, folder, noise, crash, total = result.stderr.splitlines()
     assert absent == "absent.wav: cannot be read: No such file or directory"
-    assert folder == ".: cannot be read: Is a directory"
+    assert folder == ".: cannot be read: Is a directory; for a folder, add --out FOLDER"
     assert noise == "noise.wav: the file is not audio (HTTP 400)"
     assert crash.startswith("crash.wav: the connection broke")
     assert total == "1 of 5 files were transcribed"
