@@ -29,7 +29,7 @@ _OUR_ERROR = "/ERROR/shortcue: "
 _START_TIMEOUT_S = 120.0
 _POLL_S = 0.05
 # A benchmark's load has no keys, and must not end up in a production trace.
-_LEFT_OUT = {"access", "trace"}
+_LEFT_OUT = {"access", "jobs", "trace"}
 
 # Becomes the command, which is sent SIGTERM when its parent goes, even if the parent is killed.
 # `preexec_fn` could do the same, but is not safe in a parent that has gRPC's threads.

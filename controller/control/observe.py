@@ -81,7 +81,7 @@ class Observer:
     def ended(self, request: Request) -> None:
         if request.outcome is not Outcome.INVALID and not request.over_quota:
             for tail in self._tails:
-                if tail.objective.match.covers(request.attributes, request.audio_s):
+                if tail.objective.covers(request):
                     tail.ended(request)
 
     def observe(self, now: float) -> Observation:
@@ -91,8 +91,7 @@ class Observer:
         oldest, newest = list(islice(waiting, _WAITING_COUNTED)), scheduler.queue.newest(_WAITING_COUNTED)
         slow_shares = {}
         for tail in self._tails:
-            covers = tail.objective.match.covers
-            slow = sum(tail.is_slow(each, now) and covers(each.attributes, each.audio_s) for each in oldest)
+            slow = sum(tail.is_slow(each, now) and tail.objective.covers(each) for each in oldest)
             slow_shares[tail.objective.name] = tail.slow_share(slow, now)
         log_errors = (replica.samples.log_error for replica in scheduler.replicas if replica.up)
         drift = regime.mean_audio_s / previous.mean_audio_s if previous and previous.audio_s else 1.0

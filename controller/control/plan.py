@@ -122,7 +122,7 @@ def _horizon_s(scheduler: Scheduler) -> float:
     return _HORIZON * max((time_s for time_s in times_s if time_s <= at_stake_s), default=at_stake_s)
 
 
-_SIZE = ("serial", "deadlines", "max_wait_s", "is_background", "tokens", "windows_left")
+_SIZE = ("serial", "due_s", "deadlines", "max_wait_s", "is_background", "tokens", "windows_left")
 
 
 def _newest_waiting(scheduler: Scheduler) -> Iterator[tuple[Request, float]]:
@@ -200,8 +200,7 @@ class _Future:
 
 
 def _allowance_s(objective: Objective, request: Request) -> float:
-    covered = objective.match.covers(request.attributes, request.audio_s)
-    return objective.allowance_s(request.audio_s) if covered else math.nan
+    return objective.allowance_s(request.audio_s) if objective.covers(request) else math.nan
 
 
 def score(latencies_s: np.ndarray, allowances_s: Sequence[tuple[Objective, np.ndarray]]) -> Score:

@@ -2,8 +2,8 @@
 
 Too many move the queue into the engine, where no order applies. Too few starve its batch. Laws that follow
 latency alone (gradient, Vegas, BBR) each suit one kind of engine, so this one reads the fitted latency
-model. It is a little above the least concurrency that gives nearly all of the engine's throughput, whether that
-is a hard knee or a batch that has little more to gain. But the model says little of what lies far beyond
+model. It is a little above the least concurrency that gives nearly all of the engine's throughput, whether
+that is a hard knee or a batch that has little more to gain. But the model says little of what lies far beyond
 its samples, so the limit reaches only a few times past them.
 
 Entering overload, the reach grows with each fit. Leaving it, nothing changes, because the fit keeps samples

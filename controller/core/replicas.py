@@ -284,6 +284,7 @@ class Replica:
             self.samples.all,
             knee,
             self.model if is_calm else None,
+            least_knee=self._most_counted,
             knee_is_certain=self._counted_knee < math.inf,
         )
         if fit is None:

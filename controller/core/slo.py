@@ -39,6 +39,9 @@ class Objective:
     match: Match = Match()
     max_wait_s: float | None = None  # in place of the policy's
 
+    def covers(self, request: Request) -> bool:
+        return not request.is_job and self.match.covers(request.attributes, request.audio_s)
+
     def allowance_s(self, audio_s: float) -> float:
         return self.within_s + self.per_audio_second_s * audio_s
 
@@ -52,7 +55,7 @@ class Objective:
         if math.isnan(audio_s):
             attributes = replace(attributes, language=attributes.language or self.match.language)
             audio_s = self.match.min_audio_s
-        is_excused = request.outcome is Outcome.INVALID or request.over_quota
+        is_excused = request.outcome is Outcome.INVALID or request.over_quota or request.is_job
         if is_excused or not self.match.covers(attributes, audio_s):
             return None
         if request.latency_s > self.allowance_s(audio_s):

@@ -25,6 +25,7 @@ from controller.core.cost.latency import LatencyModel, LatencySample, started_on
 
 MIN_SAMPLES = 6
 _RECENT_SAMPLES, _RECENT_ROUNDS, _OLD_SAMPLES_PER_OCTAVE = 150, 4, 16
+_RECALLED_OCTAVES = 3
 _ENOUGH_EVIDENCE = 10.0  # for a knee to be believed
 # Or at once if it is far below the concurrency and fits far better. Windows in one line share all their
 # luck, so that test would need dozens of them, and the limit would be growing meanwhile.
@@ -114,12 +115,14 @@ def fit_latency(
     stated_knee: float = math.inf,
     before: LatencyModel | None = None,
     *,
+    least_knee: int = 1,
     knee_is_certain: bool = False,
 ) -> Fit | None:
     """It takes evidence to leave the stated knee, or the shape of the model `before`. None if it fails."""
     table = np.fromiter(chain(*samples), np.float64).reshape(len(samples), -1)
     try:
         knee = stated_knee if knee_is_certain else _knee(table, stated_knee, before)
+        knee = max(knee, least_knee)
         return _fit(table, knee, before.starts_one_a_step if before else knee == math.inf)
     except (RuntimeError, ValueError):
         return None
@@ -204,8 +207,15 @@ class Samples:
         return [*chain(*self._old.values()), *self.recent]
 
     def recall(self, model: LatencyModel, mean_tokens: float, up_to: float) -> None:
-        """Stand in for the old samples of an earlier run, with what its model would have given."""
-        for concurrency in np.geomspace(1, up_to, round(_OLD_SAMPLES_PER_OCTAVE * math.log2(up_to) / 2)):
+        """Stand in for the old samples of an earlier run, with what its model would have given.
+
+        Only the top octaves are recalled. Below them it may never have been right, and would contradict real
+        windows as if the engine's speed had changed.
+        """
+        octaves = min(_RECALLED_OCTAVES, math.log2(up_to))
+        for concurrency in np.geomspace(
+            up_to / 2**octaves, up_to, round(_OLD_SAMPLES_PER_OCTAVE * octaves / 2)
+        ):
             for tokens in (mean_tokens / 2, mean_tokens * 3 / 2):
                 running = model.running(concurrency, mean_tokens)
                 starts = concurrency - running + (running - 1) * (tokens + 1) / (mean_tokens + 1)
