@@ -151,7 +151,7 @@ class DeadlineOrder(Order):
             cost_s = service_rate.cost_s(request.windows_left, request.tokens) / share
             heapq.heappush(kept, (-cost_s, -request.serial, latest_start_s, request))
             caution = min(_MOST_CAUTION, -kept[0][0] / cost_s / _EVEN_BET_COST_RATIO)
-            if now + (wait_s + self._spare_s(request) if is_tight else caution * wait_s) > latest_start_s:
+            if now + self._spare_s(request) + (1.0 if is_tight else caution) * wait_s > latest_start_s:
                 minus_cost_s, _, its_latest_start_s, costliest = heapq.heappop(kept)
                 group.deferred.push(costliest, its_latest_start_s)
                 wait_s += minus_cost_s
