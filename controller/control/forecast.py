@@ -14,7 +14,6 @@ import numpy as np
 from controller.simulation.driver import Arrival
 
 _BINS_PER_HORIZON = 30
-_LAGS_PER_BIN = 4
 _LONGEST_LAG_HORIZONS = 4
 
 
@@ -43,7 +42,7 @@ def _best_lag_s(arrivals: Sequence[Arrival], regime_age_s: float, horizon_s: flo
     longest_s = min(now - times_s[0], _LONGEST_LAG_HORIZONS * horizon_s)
     if longest_s <= shortest_s:
         return max(bin_s, float(now - times_s[0]) * 1.001)
-    lags_s = np.arange(shortest_s, longest_s, bin_s / _LAGS_PER_BIN)
+    lags_s = np.arange(shortest_s, longest_s, bin_s)
 
     ages = np.arange(_BINS_PER_HORIZON + 1)
     edges_s = now - np.append(0.0, lags_s)[:, np.newaxis] - ages * bin_s  # the first row is the present
