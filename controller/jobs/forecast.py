@@ -163,4 +163,6 @@ class Forecast:
         if (line := self._lines.get(tenant)) is None:
             return due_at
         place = min(bisect_left(line.last_ranks, rank), len(line.last_ranks) - 1)
-        return min(due_at, self.made_at + line.slack_s + float(line.waits_s[place]))
+        # One that came after the survey goes between its neighbours, as does one inside a stretch.
+        first = place if rank >= line.last_ranks[place] else max(0, place - 1)
+        return min(due_at, self.made_at + line.slack_s + float(line.waits_s[first : place + 1].mean()))

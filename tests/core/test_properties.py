@@ -9,7 +9,7 @@ from controller.core.orders import OrderName
 from controller.core.replicas import ReplicaProfile
 from controller.core.request import Attributes, Request, Window
 from controller.core.scheduler import Scheduler
-from controller.core.settings import Settings
+from controller.core.settings import Goal, Settings
 from controller.core.slo import Match, Objective
 
 OBJECTIVES = (
@@ -26,7 +26,12 @@ class World:
         self.rng = random.Random(seed)
         self.switches = order is None
         settings = Settings(
-            OBJECTIVES, order, in_flight=self.rng.choice([1, 3, None]), max_wait_s=20, max_requests=40
+            OBJECTIVES,
+            order,
+            in_flight=self.rng.choice([1, 3, None]),
+            max_wait_s=20,
+            max_requests=40,
+            goal=Goal.THROUGHPUT if seed % 3 else Goal.LATENCY,
         )
         self.scheduler = Scheduler(settings, [ReplicaProfile(limit=2)] * self.rng.choice([1, 2]))
         self.now = 0.0
@@ -118,9 +123,10 @@ class World:
         for index, replica in enumerate(self.scheduler.replicas):
             running = sum(window.replica == index for window in self.running)
             assert running == len(replica.running) <= max(before[index], replica.limit)
-            assert running >= replica.limit or not any(self.waiting.values()), (
-                "a slot is free while work waits"
-            )
+            # Fill may keep room for tight work, but never leaves a replica idle.
+            is_filled = self.scheduler.settings.goal is Goal.THROUGHPUT
+            least = min(replica.limit, replica.loose_limit if is_filled else 1)
+            assert running >= least or not any(self.waiting.values()), "a slot is free while work waits"
         assert len(self.scheduler.queue) == sum(map(bool, self.waiting.values()))
 
 

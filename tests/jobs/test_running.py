@@ -208,11 +208,16 @@ def test_the_forecast_shares_by_weight_and_presses_the_first_job_for_the_sake_of
     assert [forecast.expected_at(job, share) for job in jobs] == pytest.approx([41, 701, 401])
     assert (forecast.late_jobs, forecast.lateness_s) == (1, pytest.approx(101))
     assert forecast.press_at("a", first.last_rank) == pytest.approx(1000 - 1.25 * 700 + 40)
+    ranks = (first.last_rank, f"{first.last_rank}z", last.last_rank)  # the second came after the survey
+    assert (
+        forecast.press_at("a", ranks[0]) < forecast.press_at("a", ranks[1]) < forecast.press_at("a", ranks[2])
+    )
 
 
-def test_the_share_follows_what_jobs_really_get():
+def test_the_share_follows_what_jobs_really_get(monkeypatch):
     scheduler = Scheduler(Settings())
-    scheduler.pool.service_rate, scheduler.replicas[0].fitted = ServiceRate(1.0, 0.0, 0.0, 0.0), True
+    scheduler.pool.service_rate = ServiceRate(1.0, 0.0, 0.0, 0.0)
+    monkeypatch.setattr("controller.core.replicas.Replica.fitted", True)
     share = Share(scheduler)
     assert share.value(0) == 1
     for now in range(0, 400, 4):
