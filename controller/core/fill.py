@@ -73,7 +73,7 @@ class Prices:
         self._known: WeakKeyDictionary[Replica, tuple[tuple[float, ...], float]] = WeakKeyDictionary()
 
     def of_next(self, replica: Replica, deadlines: Deadlines, now: float, *, is_tight: bool) -> float:
-        running, unstarted = len(replica.running), replica.unstarted(now)
+        running, unstarted = len(replica.running), round(replica.unstarted(now))
         if not running:
             return 0.0
         state, known = (replica.last_dispatch, running, unstarted, is_tight), self._known.get(replica)

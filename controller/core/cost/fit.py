@@ -134,7 +134,10 @@ def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool) -> 
     if knee == math.inf or stalling.evidence(best.error / stalling.error) > _ENOUGH_EVIDENCE:
         kinds = (presumed_one_a_step, not presumed_one_a_step)
         presumed, other = (_candidates(table, [knee], kind, counted=True)[0] for kind in kinds)
-        best = other if other.evidence(presumed.error / other.error) > _ENOUGH_EVIDENCE else presumed
+        # Only more windows than one a step could sustain can show that an engine starts them faster.
+        is_tested = not presumed_one_a_step or (table[:, 4] > table[:, 5] + 1).any()
+        is_refuted = is_tested and other.evidence(presumed.error / other.error) > _ENOUGH_EVIDENCE
+        best = other if is_refuted else presumed
     a, b, h, p = best.times_s.tolist()
     model = LatencyModel(max(a, _LEAST_FIXED_S), b, h, p, best.knee, best.starts_one_a_step)
     design = best.design if p else stalling.design
