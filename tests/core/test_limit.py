@@ -92,6 +92,11 @@ def test_one_lucky_fit_in_a_cold_burst_does_not_cost_the_next_burst_its_median(s
     assert run_trial(load_scenario("paper"), "deadline", seed).summary.p50_s < 1.2
 
 
+@pytest.mark.parametrize("seed", [0, 28])
+def test_a_percentile_that_only_just_fails_does_not_jump_to_the_end_of_the_queue(seed):
+    assert run_trial(load_scenario("paper"), "deadline", seed).summary.p90_s < 1.4 * 9.5
+
+
 def test_a_number_in_the_policy_is_kept():
     assert limit_after(simulation_of(CROWDED, [(600, 30)], replace(SETTINGS, in_flight=3)), 30) == 3
 

@@ -5,7 +5,7 @@ Three groups, each served only when those before it have nothing that can still 
 1. requests with the tightest objective's deadline. While they have time to spare, they let one of the
    second group go first that is due sooner;
 2. those with any other deadline, which share what the first group leaves of the engine;
-3. those with none left. They do go before work that can wait (see fill.py).
+3. those with none left. They do go before work that can wait (see fill.py), and see `_Late`.
 
 Within a group the earliest latest-start goes first. When they cannot all be on time, plain
 earliest-deadline-first makes them all late; here the costliest are deferred until the rest fit (Moore
@@ -13,6 +13,7 @@ and Hodgson, 1968). A request that can no longer meet a deadline falls to its ne
 """
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from operator import attrgetter
 
@@ -24,6 +25,7 @@ _SPARE_SERVICE = 0.25  # the share of its service that a tight request is to hav
 # predicted wait is multiplied by (costliest / this one's cost) / _EVEN_BET_COST_RATIO, up to _MOST_CAUTION.
 _EVEN_BET_COST_RATIO, _MOST_CAUTION = 3.0, 1.5
 _LEAST_SHARE_LEFT = 0.1
+_URGENT_LATENESS = 1.15  # latency over allowance
 # Triage looks at this many of the most urgent, and is repeated after a third as many turns.
 _TRIAGE_DEPTH, _TRIAGE_PERIOD = 128, 3
 _SERIAL = attrgetter("serial")
@@ -39,17 +41,22 @@ class _Group:
 class _Late:
     """Oldest first, except for as many of the very oldest as their objective allows to miss.
 
-    Those are beyond its percentile however soon they go. So when too many are late, the percentile grows by
-    degrees, and does not jump to the time at which the queue empties.
+    Those are beyond its percentile however soon they go. The next is the one that sets the percentile, so
+    when an objective only just fails, it does not wait for the queue to empty. That makes others late in its
+    place, so it stops at twice the misses that are allowed.
     """
 
     def __init__(self) -> None:
+        self.newest_serial = 0
         self._requests: list[Request] = []
+        self._hurried: set[int] = set()  # serials, since none was late
 
     def __len__(self) -> int:
         return len(self._requests)
 
     def add(self, request: Request) -> None:
+        if not self._requests:
+            self._hurried.clear()
         insort(self._requests, request, key=_SERIAL)
 
     def discard(self, request: Request) -> None:
@@ -57,11 +64,26 @@ class _Late:
         if self._requests[place : place + 1] == [request]:
             del self._requests[place]
 
-    def pop(self, newest_serial: int) -> Request:
+    def pop(self) -> Request:
+        return self._requests.pop(self._allowed if self._allowed < len(self) else 0)
+
+    def pop_urgent(self, now: float) -> Request | None:
+        if not self._requests or not (allowed := self._allowed) < len(self) <= 2 * allowed - len(
+            self._hurried
+        ):
+            return None
+        request = self._requests[allowed]
+        allowance_s = request.deadlines[-1].at_s - request.arrived_s if request.deadlines else math.inf
+        if now - request.arrived_s < _URGENT_LATENESS * allowance_s:
+            return None
+        self._hurried.add(request.serial)
+        return self._requests.pop(allowed)
+
+    @property
+    def _allowed(self) -> int:
         oldest = self._requests[0]
         share = oldest.deadlines[-1].allowed_miss_share if oldest.deadlines else 0.0
-        allowed = int(share * (newest_serial - oldest.serial))
-        return self._requests.pop(allowed if allowed < len(self._requests) else 0)
+        return int(share * (self.newest_serial - oldest.serial))
 
 
 class DeadlineOrder(Order):
@@ -70,10 +92,9 @@ class DeadlineOrder(Order):
         self._tight = _Group()
         self._loose = _Group()
         self._late = _Late()
-        self._newest_serial = 0
 
     def add(self, request: Request, now: float) -> None:
-        self._newest_serial = max(self._newest_serial, request.serial)
+        self._late.newest_serial = max(self._late.newest_serial, request.serial)
         service_rate, tokens = self._estimates.service_rate, request.window_tokens
         needed_s = service_rate.service_s(tokens) + (request.windows_left - 1) * service_rate.cost_s(
             1, tokens
@@ -91,6 +112,8 @@ class DeadlineOrder(Order):
         self._late.discard(request)
 
     def pop(self, now: float) -> Request:
+        if not self._tight.on_time and (request := self._late.pop_urgent(now)):
+            return request
         while True:
             for group in (
                 (self._loose, self._tight) if self._tight_can_yield(now) else (self._tight, self._loose)
@@ -99,10 +122,10 @@ class DeadlineOrder(Order):
                     if not self._late or not request.can_wait(self._estimates.backlog_s, now):
                         return request
                     self.add(request, now)
-                    return self._late.pop(self._newest_serial)
+                    return self._late.pop()
             # A request can fall from a loose deadline to a tight one, if its audio lengthens the tight one.
             if not self._tight.on_time:
-                return self._late.pop(self._newest_serial)
+                return self._late.pop()
 
     @staticmethod
     def surely_precedes(waiting: Request, newcomer: Request, now: float) -> bool:
