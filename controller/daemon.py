@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ async def running_daemon(
     tls: Tls | None = None,
     keys: Keys | None = None,
     takes_jobs: bool = True,
+    passed: Sequence[socket.socket] = (),
 ) -> AsyncIterator[Daemon]:
     """Serve until the block ends. Requests still open then get a 503, so drain first.
 
@@ -97,7 +99,7 @@ async def running_daemon(
     jobs = Jobs(services, state_folder, error_json, enabled=takes_jobs)
     status = Status(services, control_task.loop, shadow, jobs)
     metrics = Metrics(services, control_task.loop, status.traffic, jobs)
-    listening = Listening(host, port, grpc_port, tls)
+    listening = Listening(host, port, grpc_port, tls, passed)
     app = create_app(services, listening)
     app.add_routes(monitoring_routes(dispatcher, metrics, status))
     app.add_routes(JobRoutes(services, jobs).routes())

@@ -11,7 +11,8 @@ import os
 import socket
 import ssl
 import sys
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
@@ -24,6 +25,7 @@ from aiohttp.typedefs import Handler
 from controller.api.exchange import Problem
 from controller.core.request import Outcome
 from controller.service.errors import RequestError
+from controller.service.events import Draining
 from controller.service.services import Services
 from controller.tls import Tls
 
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 2**16  # of a request's line and headers, while they are incomplete
 _BACKLOG = 4096  # a burst must reach the queue, not be refused by the kernel
+_FIRST_PASSED = 3
 _ACCEPTS_AT_ONCE = 16
 _ACCEPT_RETRY_S = 0.05
 # Shares of the limit on descriptors.
@@ -60,12 +63,26 @@ class Listening:
     port: int = 0
     grpc_port: int | None = None
     tls: Tls | None = None
+    passed: Sequence[socket.socket] = ()  # in place of `host` and `port`
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
 
 LISTENING = web.AppKey("listening", Listening)
+
+
+def passed_sockets() -> list[socket.socket]:
+    """Those that a supervisor listens on for this process, as in sd_listen_fds(3). Raises OSError."""
+    count = os.environ.get("LISTEN_FDS", "")
+    if os.environ.get("LISTEN_PID") != str(os.getpid()) or not count.isdecimal():
+        return []
+    passed = [socket.socket(fileno=_FIRST_PASSED + index) for index in range(int(count))]
+    for each in passed:
+        if each.family not in (socket.AF_INET, socket.AF_INET6) or each.type != socket.SOCK_STREAM:
+            raise OSError("only TCP sockets can be passed")
+        each.set_inheritable(False)
+    return passed
 
 
 def descriptor_limit() -> int:
@@ -88,24 +105,26 @@ class Runner(web.AppRunner):
         self._bodies: set[StreamReader] = set()  # of the requests that a drain waits for
 
     async def listen(self) -> None:
-        """Start the application, and listen on each of the host's addresses."""
+        """Start the application, and listen on the sockets that were passed, or the host's addresses."""
         await self.setup()
         assert self.server is not None
         self.server.request_factory = partial(_begin_request, self.server.request_factory)
         self.server.request_handler = partial(_handle_request, self.server.request_handler)
-        listening, loop = self.app[LISTENING], asyncio.get_running_loop()
+        listening = self.app[LISTENING]
         context = _renewing_context(listening.tls) if listening.tls else None
-        bound = await loop.create_server(
-            asyncio.Protocol, listening.host, listening.port, start_serving=False
-        )
-        for each in bound.sockets:
-            listener = socket.socket(fileno=socket.dup(each.fileno()))
+        if listening.passed:
+            self._dispatcher.events.subscribe(Draining, self._leave_to_successor)
+        for listener in listening.passed or await _bind(listening):
             listener.setblocking(False)
             listener.listen(_BACKLOG)
             self._listeners[listener] = asyncio.create_task(self._accept(listener, context))
-        bound.close()
         self.restock_spares()
         listening.port = next(iter(self._listeners)).getsockname()[1]
+
+    def _leave_to_successor(self, _: Draining) -> None:
+        """The port stays open, so a new connection can wait for the next daemon instead of being refused."""
+        for accepting in self._listeners.values():
+            accepting.cancel()
 
     async def cleanup(self) -> None:
         for body in self._bodies:
@@ -288,6 +307,13 @@ class _Connection(web.RequestHandler):
         response = problem.response()
         response.force_close()
         return response
+
+
+async def _bind(listening: Listening) -> list[socket.socket]:
+    loop = asyncio.get_running_loop()
+    bound = await loop.create_server(asyncio.Protocol, listening.host, listening.port, start_serving=False)
+    with closing(bound):
+        return [socket.socket(fileno=socket.dup(each.fileno())) for each in bound.sockets]
 
 
 def _begin_request(make: Any, head: Any, body: StreamReader, connection: Any, *rest: Any) -> Any:

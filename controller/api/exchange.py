@@ -30,7 +30,8 @@ _STATUSES = {
     Outcome.EXPIRED: (503, "queue_timeout"),
     Outcome.UNAVAILABLE: (503, "unavailable"),
 }
-_MAX_RETRY_AFTER_S = 120  # told to wait any longer, OpenAI's SDKs do not retry at all
+_MAX_RETRY_AFTER_S = 120  # told to wait any longer, OpenAI's Python SDK does not retry at all
+_MAX_NODE_RETRY_AFTER_S = 60  # and its Node SDK retries at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,10 @@ def describe(error: Exception, request: web.Request | None = None) -> Problem:
     if isinstance(error, RequestError):
         status, code = _STATUSES[error.outcome]
         headers = _retry_after(error) if error.retry_after_s is not None or status == 429 else {}
-        if error.code in ("backend_crashed", "speech_not_transcribed"):
+        is_node = request is not None and request.headers.get("x-stainless-lang") == "js"
+        longest_wait_s = _MAX_NODE_RETRY_AFTER_S if is_node else _MAX_RETRY_AFTER_S
+        is_hopeless = error.code in ("backend_crashed", "speech_not_transcribed")
+        if is_hopeless or int(headers.get("Retry-After", 0)) > longest_wait_s:
             headers["x-should-retry"] = "false"  # or OpenAI's SDKs would have the same happen twice more
         return Problem(error.outcome, status, error.code or code, str(error), headers=headers)
     if request is not None and isinstance(error, web.HTTPMethodNotAllowed):

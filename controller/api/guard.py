@@ -14,12 +14,14 @@ from aiohttp.typedefs import Handler
 
 from controller.api.connections import LISTENING
 from controller.api.exchange import record_of
+from controller.api.realtime import client_secrets
 from controller.policy.access import ANY, Right
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.record import Frontend
 from controller.service.services import Services
 
-_PROBES = ("/healthz", "/readyz")  # a kubelet or a balancer has no key or certificate, and names any host
+# A kubelet or a balancer has no key or certificate, and names any host.
+_PROBES = ("/healthz", "/readyz", "/health")
 _PRIVATE_DOMAINS = (".localhost", ".internal", ".svc", ".local", ".home.arpa")  # none is in public DNS
 _PAGE_FILES = "/page/"  # the status page's scripts, which are sent for with `Origin` and hold no data
 _PREFLIGHT_AGE_S = 600
@@ -48,13 +50,15 @@ def install(app: web.Application, services: Services) -> None:
             message = f"This server has no keys, and access.hosts does not list {_host_name(request)[:200]}."
             raise _forbidden(message, "host_not_allowed")
         is_preflight = request.method == "OPTIONS" and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers
-        if (is_open or is_preflight) and not is_listed(request) and _is_cross_origin(request):
+        grant = client_secrets.redeem(request)  # a page's key, and so held to the list of pages
+        if (is_open or is_preflight or grant) and not is_listed(request) and _is_cross_origin(request):
             message = f"access.origins does not list {request.headers[hdrs.ORIGIN][:200]}."
             raise _forbidden(message, "origin_not_allowed")
         if is_preflight and is_listed(request):  # it carries no key
             return _preflight(request)
         if not is_probe:
-            caller, record = authenticator.identify(request.headers, _right_for(request)), record_of(request)
+            credentials = grant.credentials if grant else request.headers
+            caller, record = authenticator.identify(credentials, _right_for(request)), record_of(request)
             is_live = record.frontend is Frontend.WEBSOCKET
             record.attributes = caller.attributes(record.attributes, live=is_live)
         try:

@@ -70,6 +70,7 @@ class Segment:
     start_s: float  # from the start of the window
     end_s: float
     token_ids: tuple[int, ...] = ()
+    logprob: float | None = None  # of a word: the sum over its tokens
 
 
 Word = Segment  # of one word

@@ -36,6 +36,7 @@ _REFUSALS = {
     429: (ExitCode.BUSY, "all of the daemon's live connections are in use"),
     503: (ExitCode.BUSY, "the daemon has no backend up, or is stopping"),
 }
+_CLOSED = (aiohttp.WSMsgType.CLOSE, aiohttp.WSMsgType.CLOSING, aiohttp.WSMsgType.CLOSED)
 _NOT_SHORTCUE = (ExitCode.FAILED, "no live stream here; is --url right?")
 
 _WIRE_RATE_HZ = Encoding.PCM16.rate_hz
@@ -88,6 +89,7 @@ class _Stream:
         self._speaking: str | None = None
         self._sent_s = 0.0
         self._updates = 0
+        self._close_reason: str | None = None
         self._changed = asyncio.Event()
 
     async def run(self, chunks: AsyncGenerator[bytes, None]) -> ExitCode:
@@ -149,10 +151,11 @@ class _Stream:
         await self._changed.wait()
 
     async def _receive(self) -> None:
-        async for message in self._socket:
+        while (message := await self._socket.receive()).type not in _CLOSED:
             with suppress(ValueError, TypeError):  # not an event
                 self._handle(message.json())
             self._changed.set()
+        self._close_reason = message.extra
 
     def _handle(self, event: dict[str, Any]) -> None:
         match event:
@@ -182,7 +185,9 @@ class _Stream:
 
     def _why_closed(self) -> str:
         error = self._socket.exception()
-        return why(error) if isinstance(error, Exception) else f"code {self._socket.close_code}"
+        if isinstance(error, Exception):
+            return why(error)
+        return self._close_reason or f"code {self._socket.close_code}"
 
 
 async def _real_time_chunks(file: str, rate_hz: int | None) -> AsyncGenerator[bytes, None]:

@@ -10,8 +10,9 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from controller.api.connections import passed_sockets
 from controller.audio.processes import reuse_freed_buffers
 from controller.backends.backend import AddressError, UnsuitableModelError
 from controller.backends.embedded import (
@@ -72,6 +73,12 @@ class _Process:
     def __init__(self, options: ServeOptions) -> None:
         """Checks all that it was given, before a model is downloaded and loaded and not minutes after."""
         _check_combination(options)
+        try:
+            self._passed = passed_sockets()
+        except OSError as error:
+            fail(f"Cannot use the sockets in LISTEN_FDS: {error}.")
+        if self._passed:
+            options = replace(options, host=self._passed[0].getsockname()[0], port=0)
         self._options = options
         self._policy = load_policy(options.policy)
         file = None if options.policy is None else find_policy(options.policy)
@@ -108,6 +115,7 @@ class _Process:
             tls=self._api_tls,
             keys=self._keys,
             takes_jobs=options.takes_jobs,
+            passed=self._passed,
         ) as daemon:
             watches = [
                 watch_policy(daemon.services.policy, self._policy_file),

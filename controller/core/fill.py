@@ -82,7 +82,9 @@ class Prices:
             sizes = [replica.mean_tokens, *(window.tokens for window in replica.running)]
             neighbour_tokens = len(sizes) / sum([1 / (tokens + 1) for tokens in sizes]) - 1
             concurrency = running + 1 + min(round(replica.others), running)  # half is ours, as in the limit
-            asked = price(replica.model, deadlines.expected(now), concurrency, neighbour_tokens, is_tight, unstarted)
+            asked = price(
+                replica.model, deadlines.expected(now), concurrency, neighbour_tokens, is_tight, unstarted
+            )
             known = self._known[replica] = state, asked
         return known[1]
 
@@ -90,7 +92,9 @@ class Prices:
 def usual_concurrency(bid: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> int:
     """What such bids would keep in flight, with windows of the usual size."""
     model, levels = replica.model, range(2, math.ceil(replica.settled_limit) + 1)
-    return 1 + bisect_right(levels, bid, key=lambda level: price(model, expected, level, replica.mean_tokens, True))
+    return 1 + bisect_right(
+        levels, bid, key=lambda level: price(model, expected, level, replica.mean_tokens, True)
+    )
 
 
 def price(

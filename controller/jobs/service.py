@@ -262,7 +262,8 @@ def _digest(recording: Recording, job: Job, spec: Spec) -> str:
     """Of what decides the transcript and where it goes. A retry may well give another due time."""
     options = spec.options
     asked = (job.task, options.attributes.language, options.prompt, options.temperature, job.callback_url)
-    digest = hashlib.sha256(ascii((*asked, options.split_channels, options.allow_damaged)).encode())
+    among = () if options.attributes.language else options.languages
+    digest = hashlib.sha256(ascii((*asked, options.split_channels, options.allow_damaged, *among)).encode())
     for offset in range(0, recording.size_bytes, _HASHED_BYTES):
         digest.update(recording.read_at(offset, _HASHED_BYTES))
     return digest.hexdigest()

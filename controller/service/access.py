@@ -71,7 +71,7 @@ class Authenticator:
         return Caller(tenant.name, tenant.default_class, live_class, rights)
 
     def _owner(self, headers: Mapping[str, str], right: Right | None) -> TenantPolicy:
-        keys = _keys_in(headers, basic=right is Right.MONITOR)
+        keys = keys_in(headers, basic=right is Right.MONITOR)
         for digest in map(digest_of, keys):
             # Every key is compared, so the time tells nothing of which one came close.
             owners = [owner for known, owner in self._owners.items() if hmac.compare_digest(known, digest)]
@@ -106,7 +106,7 @@ class Authenticator:
         self._rights = {name: access.rights(each, self._was_shared) for name, each in self._tenants.items()}
 
 
-def _keys_in(headers: Mapping[str, str], *, basic: bool) -> list[str]:
+def keys_in(headers: Mapping[str, str], *, basic: bool) -> list[str]:
     """A browser repeats Basic credentials for any site's form or socket, so they open only what is read."""
     scheme, _, credentials = headers.get("authorization", "").strip().partition(" ")
     keys = [headers.get(name, "") for name in KEY_HEADERS[1:]]

@@ -99,7 +99,7 @@ class WindowChecker:
             options.temperature,
             want_segments=can.gives_segments and wants_segments,
             want_words=can.gives_words,
-            want_language=options.is_timed or options.fixes_language,
+            want_language=options.is_timed or options.fixes_language or options.names_language,
             beams=options.beams if can.searches_beams else 1,
         )
         return self._send(window, query, again=False)

@@ -26,7 +26,7 @@ from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.options import Options
 from controller.service.plausibility import loops
 from controller.service.record import Frontend, RequestRecord, Stage, StageClock
-from controller.service.segments import separator_for
+from controller.service.segments import TimedSegment, separator_for
 from controller.service.services import Services
 
 ROUTE = "GET /v1/realtime"
@@ -63,6 +63,7 @@ class Completed(NamedTuple):
     transcript: str  # its Texts, joined
     audio_s: float
     language: str | None
+    scored: list[TimedSegment] | None  # its segments, if their log-probabilities were asked for
 
 
 class Failed(NamedTuple):
@@ -126,6 +127,7 @@ class LiveItems:
     ) -> None:
         record, transcriber, transcript = item.record, self._services.transcriber, ""
         ending: Completed | Failed
+        heard: list[TimedSegment] = []
         try:
             options = transcriber.fitted(await self._informed(options, item, before), record)
             reader = SampleReader(utterance.samples, utterance.audio_s, transcriber.rules)
@@ -134,13 +136,15 @@ class LiveItems:
                     text = "".join(segment.text for segment in segments)
                     text = text if transcript else text.lstrip()
                     transcript += text
+                    heard += segments
                     self._tell_in_turn(item, Text(record.id, text))
         except Exception as error:
             ending = Failed(record.id, error, record)
         else:
             if options.fixes_language:
                 self._detected_language = transcription.fixed_language or self._detected_language
-            ending = Completed(record.id, transcript, item.audio_s, transcription.language)
+            scored = heard if options.logprobs else None
+            ending = Completed(record.id, transcript, item.audio_s, transcription.language, scored)
         record.stages.enter(Stage.SENDING)  # which includes the wait for earlier items
         self._tell_in_turn(item, ending)
 
@@ -160,6 +164,8 @@ class LiveItems:
             return options
         if item.audio_s >= LEAST_DETECTED_AUDIO_S:
             return replace(options, fixes_language=True)
+        if options.languages and self._detected_language not in options.languages:  # the list has changed
+            return options
         return replace(options, attributes=replace(options.attributes, language=self._detected_language))
 
     def _remember(self, done: Completed) -> None:
@@ -195,13 +201,18 @@ class LiveSession:
     """Call one method at a time. Each raises RequestError for what it refuses, and the session lives on."""
 
     def __init__(
-        self, services: Services, options: Options, rules: TurnRules | None, tell: Callable[[Note], None]
+        self,
+        services: Services,
+        encoding: Encoding,
+        options: Options,
+        rules: TurnRules | None,
+        tell: Callable[[Note], None],
     ) -> None:
         self.options = options  # for the utterances still to be committed
         self.items = LiveItems(services, tell)
         self._policy = services.policy
         self._tell = tell
-        self._encoding = Encoding.PCM16
+        self._encoding = encoding
         self._decoder = PcmDecoder(self._encoding)
         self._listener = Listener(self._encoding.rate_hz, rules)
         self._item_id: str | None = None  # from the start of its speech until it is committed

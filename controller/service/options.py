@@ -27,6 +27,9 @@ class Options:
     beams: int = 1  # where the backend has them; a long recording gets `audio.beams`
     fixes_language: bool = False  # the language that is detected will be kept for more audio
     deadline_s: float = math.inf  # on the monotonic clock; past it the client no longer wants the answer
+    languages: tuple[str, ...] = ()  # with no language given, it is one of these; empty for any
+    names_language: bool = False  # the reply will say which was detected
+    logprobs: bool = False  # the reply will have those of the words
 
     @property
     def is_timed(self) -> bool:
@@ -44,10 +47,23 @@ def fit(options: Options, capabilities: Capabilities, default_language: str | No
         raise _unsupported("temperature", "This server's model takes no temperature; send 0 or leave it out.")
     if options.timing is Timing.WORDS and not capabilities.gives_words:
         raise _unsupported("timestamp_granularities", "This server's model gives no word timestamps.")
-    language = _language(options.attributes.language or default_language, capabilities)
+    if options.attributes.language is None and options.languages:
+        language = _language_among(options.languages, capabilities, default_language)
+    else:
+        language = _language(options.attributes.language or default_language, capabilities)
     if language == options.attributes.language:
         return options
     return replace(options, attributes=replace(options.attributes, language=language))
+
+
+def _language_among(languages: tuple[str, ...], can: Capabilities, default: str | None) -> str | None:
+    for language in languages:
+        _language(language, can)
+    if len(languages) == 1:
+        return languages[0]
+    if not can.detects_language and default not in languages:
+        raise _unsupported("languages", "This server's model cannot detect the language. Name only one.")
+    return None if can.detects_language else default
 
 
 def _language(language: str | None, capabilities: Capabilities) -> str | None:

@@ -41,6 +41,7 @@ class Span:
     start: int
     end: int
     token_ids: tuple[int, ...] = ()
+    logprob: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +116,7 @@ def _locate(marks: Iterable[Segment], text: str, checked: Checked) -> list[Span]
         found = text.find(wanted, cursor)
         if wanted and found >= 0:
             start, end = window.start + to_samples(mark.start_s), window.start + to_samples(mark.end_s)
-            span = Span(text[cursor : found + len(wanted)], start, end, mark.token_ids)
+            span = Span(text[cursor : found + len(wanted)], start, end, mark.token_ids, mark.logprob)
             spans.append(_within(span, earliest, window.end))
             cursor, earliest = found + len(wanted), spans[-1].end
     return spans
@@ -123,7 +124,7 @@ def _locate(marks: Iterable[Segment], text: str, checked: Checked) -> list[Span]
 
 def _within(span: Span, earliest: int, latest: int) -> Span:
     start = min(max(span.start, earliest), latest)
-    return Span(span.text, start, min(max(span.end, start), latest), span.token_ids)
+    return Span(span.text, start, min(max(span.end, start), latest), span.token_ids, span.logprob)
 
 
 def _rest(spans: list[Span], text: str) -> str:

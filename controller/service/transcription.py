@@ -18,6 +18,7 @@ from controller.backends.backend import WindowQuery, WindowReply
 from controller.core.request import Attributes, Outcome, Task
 from controller.policy.schema import AudioPolicy
 from controller.service.checker import Sent, WindowChecker, untranscribed_warning
+from controller.service.detection import detecting_among
 from controller.service.dispatcher import Dispatcher, RequestHandle
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.live_policy import LivePolicy
@@ -318,8 +319,9 @@ class Transcription:
 
     def _checker(self, channel: int | None) -> WindowChecker:
         if channel not in self._checkers:
+            languages, submit = self._options.languages, self._handle.submit
             self._checkers[channel] = WindowChecker(
-                self._handle.submit,
+                detecting_among(languages, submit) if languages else submit,
                 self._dispatcher,
                 self._transcriber.hidden_cap,
                 self._options,
@@ -348,7 +350,7 @@ class Transcription:
                 tokens[language] += checked.reply.tokens
             segments += to_segments(
                 checked,
-                timed=self._options.is_timed,
+                timed=self._options.is_timed or self._options.logprobs,  # which keeps the words
                 separator=separator_for("en" if checked.query.task is Task.TRANSLATE else language),
                 speech_margin_db=self._policy.speech_margin_db,
             )

@@ -75,11 +75,12 @@ class Caller:
         return self.seen(name)
 
     async def until_closed(self):
-        """Return the close code, and the code of the error that came last."""
+        """Return the close code, and the reason. An error comes last only if the client was at fault."""
         with pytest.raises(ConnectionClosed) as closed:
             while True:
                 await self.next()
-        assert closed.value.rcvd.reason == self.events[-1]["error"]["code"]
+        told = self.events[-1]["error"]["code"] if kind(self.events[-1]) == "error" else None
+        assert told == (closed.value.rcvd.reason if closed.value.rcvd.code == 1008 else None)
         return closed.value.rcvd.code, closed.value.rcvd.reason
 
     async def transcripts(self, count):

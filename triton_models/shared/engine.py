@@ -63,6 +63,7 @@ class Span:
     start_s: float
     end_s: float
     token_ids: tuple[int, ...] = ()
+    logprob: float | None = None  # of a word: the sum over its tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,7 @@ from triton_models.shared.pretrained import can_translate
 from triton_models.shared.segments import group_into_segments
 from triton_models.shared.vocabulary import Vocabulary
 from triton_models.whisper_ct2.mel import HOP_SAMPLES, log_mel
-from triton_models.whisper_ct2.words import time_words
+from triton_models.whisper_ct2.words import score_words, time_words
 
 _LEAST_ALIGNED_FRAMES = 20  # the aligner's median filter needs some width
 
@@ -137,5 +137,6 @@ class Recogniser:
             alignments = self._whisper.align(encoded, list(start), padded, frames)
             for row in rows:
                 path = alignments[row].alignments
-                words[row] = time_words(texts[row], path, windows[row].samples, self._vocabulary.decode)
+                spans = time_words(texts[row], path, windows[row].samples, self._vocabulary.decode)
+                words[row] = score_words(spans, alignments[row].text_token_probs)
         return words

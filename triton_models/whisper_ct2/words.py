@@ -6,7 +6,8 @@ pause. Each word is therefore shrunk to the sound inside its span.
 
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ _STEP_S = _STEP_SAMPLES / SAMPLE_RATE_HZ
 _LEAST_PAUSE_STEPS = 15
 _SOUND_RANGE_DB = 35
 _ABOVE_NOISE_DB = 6
+_LEAST_PROBABILITY = 1e-30  # JSON has no infinity
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR", "KHMER", "TIBETAN")
 
 Decode = Callable[[Sequence[int]], str]
@@ -52,6 +54,11 @@ def time_words(
         own_ids = tuple(token_ids[pieces[0].first : pieces[-1].stop])
         words.append(Span(text, round(start * _STEP_S, 2), round(end * _STEP_S, 2), own_ids))
     return tuple(words)
+
+
+def score_words(words: Sequence[Span], token_probabilities: Sequence[float]) -> tuple[Span, ...]:
+    logprobs = iter(np.log(np.fmax(token_probabilities, _LEAST_PROBABILITY)).tolist())
+    return tuple(replace(it, logprob=round(sum(islice(logprobs, len(it.token_ids))), 4)) for it in words)
 
 
 def _pieces(token_ids: Sequence[int], decode: Decode) -> Iterator[_Piece]:

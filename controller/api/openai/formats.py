@@ -9,11 +9,12 @@ from itertools import groupby
 
 from controller.api.openai import ResponseFormat
 from controller.api.openai.upload import AudioForm
+from controller.api.options import languages_field, logprobs_field
 from controller.audio.errors import AudioWarning
 from controller.audio.samples import RATE_HZ
 from controller.core.request import Task
 from controller.languages import LANGUAGES
-from controller.service.options import Timing
+from controller.service.options import Options, Timing
 from controller.service.segments import Span, TimedSegment
 from controller.service.transcription import Transcript
 
@@ -33,7 +34,14 @@ def render(transcript: Transcript, form: AudioForm) -> tuple[str, bytes]:
             return "text/vtt", _encode(_vtt(transcript))
 
 
-def warnings_field(warnings: Sequence[AudioWarning]) -> dict[str, object]:
+def optional_fields(transcript: Transcript, options: Options) -> dict[str, object]:
+    """Those that JSON and a stream's last event share."""
+    languages = languages_field(transcript.language) if options.names_language else {}
+    logprobs = logprobs_field(transcript.segments) if options.logprobs else {}
+    return languages | logprobs | _warnings_field(transcript.warnings)
+
+
+def _warnings_field(warnings: Sequence[AudioWarning]) -> dict[str, object]:
     """Nothing if there are none, so that an ordinary reply has only OpenAI's keys."""
     listed = [
         {
@@ -77,7 +85,7 @@ def _json(transcript: Transcript, form: AudioForm) -> dict[str, object]:
             for segment in segments
             for word in segment.words
         ]
-    return body | warnings_field(transcript.warnings)
+    return body | optional_fields(transcript, form.options)
 
 
 def _segment(index: int, segment: TimedSegment) -> dict[str, object]:

@@ -116,7 +116,7 @@ class JobRoutes:
     async def _result(self, request: web.Request) -> web.Response:
         job, query = await self._find(request), MultiDict(request.query)
         asked = MultiDict({"channels": "split" if job.split_channels else "mix"})
-        asked.extend((name, value) for name, value in query.items() if name.startswith("timestamp_gran"))
+        asked.extend(each for each in query.items() if each[0].startswith(("timestamp_gran", "include")))
         asked["response_format"] = text_of(query, "response_format") or job.response_format
         if job.wants_words and asked["response_format"].lower() == "verbose_json":
             asked.add("timestamp_granularities", "word")

@@ -11,9 +11,9 @@ from itertools import groupby
 from aiohttp import web
 
 from controller.api.exchange import AUDIO_ROUTES, fail, record_of
-from controller.api.openai.formats import encode_json, render, warnings_field
+from controller.api.openai.formats import encode_json, optional_fields, render
 from controller.api.openai.upload import AudioForm, parse_form, read_upload
-from controller.api.options import check_model, model_names
+from controller.api.options import check_model, logprobs_field, model_names
 from controller.audio.recording import Recording
 from controller.core.request import Task
 from controller.policy.values import parse_duration_s
@@ -45,6 +45,14 @@ def install(app: web.Application, services: Services) -> None:
         app[AUDIO_ROUTES][f"POST {path}"] = Frontend.HTTP, task
     app.router.add_get("/v1/models", partial(_list_models, services))
     app.router.add_get("/v1/models/{name:.+}", partial(_show_model, services))
+    app.router.add_get("/health", partial(_check_health, services))
+
+
+async def _check_health(services: Services, _: web.Request) -> web.Response:
+    """vLLM's name for readiness, which gateways and charts that were written for it ask."""
+    if not services.dispatcher.ready:
+        raise services.dispatcher.unready()
+    return web.Response(text="ok\n")
 
 
 async def _list_models(services: Services, _: web.Request) -> web.Response:
@@ -115,6 +123,7 @@ class _EventStream:
     def __init__(self, services: Services, request: web.Request, form: AudioForm) -> None:
         self.response = web.StreamResponse(headers=_STREAM_HEADERS)
         self._request = request
+        self._options = form.options
         self._ends_with_usage = form.include_usage or services.policy.current.api.force_stream_usage
         self._always_has_usage = self._ends_with_usage and form.continuous_usage
         translates = form.options.attributes.task is Task.TRANSLATE
@@ -127,18 +136,25 @@ class _EventStream:
 
     async def send_transcript(self, transcription: Transcription, keep_alive_s: float) -> None:
         deltas: list[str] = []
+        scored: list[TimedSegment] = []
         while segments := await self._next_passage(transcription, keep_alive_s):
-            for channel, turn in groupby(segments, key=lambda segment: segment.channel):
+            for channel, group in groupby(segments, key=lambda segment: segment.channel):
+                turn = list(group)
                 text = "".join(segment.text for segment in turn)
                 deltas.append(text if deltas else text.lstrip())
-                label = {} if channel is None else {"channel": channel}
-                await self.send(self._delta(deltas[-1], transcription) | label)
+                event = self._delta(deltas[-1], transcription)
+                event |= {} if channel is None else {"channel": channel}
+                if self._options.logprobs:
+                    scored += turn
+                    event |= logprobs_field(turn)
+                await self.send(event)
         stop = {"choices": [{"index": 0, "delta": {"content": ""}, "finish_reason": "stop"}]}
         done = {"type": "transcript.text.done", "text": "".join(deltas), **self._envelope, **stop}
         if self._ends_with_usage:  # vLLM's clients look for usage only where `choices` is empty
             await self.send(self._delta("", transcription) | stop)
             done |= {"choices": [], "usage": _usage(transcription)}
-        await self.send(done | warnings_field(transcription.warnings), last=True)
+        whole = Transcript(scored, transcription.duration_s, transcription.language, transcription.warnings)
+        await self.send(done | optional_fields(whole, self._options), last=True)
 
     async def send(self, event: dict[str, object], *, last: bool = False) -> None:
         try:

@@ -7,7 +7,6 @@ of a request's CPU time. python-multipart takes half as long again as this one f
 little faster, but takes the part after an empty field, as Werkzeug writes one, for that field's value.
 """
 
-import asyncio
 import json
 import math
 import re
@@ -19,8 +18,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from multidict import MultiDict
 
+from controller.api.body import receiving
 from controller.api.openai import ResponseFormat
-from controller.api.options import language_of, prompt_with
+from controller.api.options import language_of, languages_of, prompt_with, undated
 from controller.audio.recording import IN_MEMORY_BYTES, Recording, SpoolError
 from controller.audio.windows import CutRules, Skip
 from controller.core.request import Attributes, Outcome, Task
@@ -48,7 +48,6 @@ _FILE_NAME = re.compile(r";\s*filename[*=\s]", re.IGNORECASE)
 _MALFORMED = "The multipart body is malformed or cut short; check the boundary in Content-Type."
 _UNSET = ("", "null", "none", "undefined")  # what clients send for a value that they were not given
 _UNSUPPORTED = {
-    "include": "Token log-probabilities are not available; verbose_json has each segment's mean.",
     "known_speaker_names": "Whisper cannot tell speakers apart; see channels=split.",
     "known_speaker_references": "Whisper cannot tell speakers apart; see channels=split.",
 }
@@ -142,25 +141,10 @@ def _parse_part(head: str) -> Part:
 async def read_upload(request: web.Request, recording: Recording, lease: Lease, policy: Policy) -> Fields:
     """Fill the recording with the file, and return the other fields, named without any `[]`."""
     _check_head(request, policy.audio.max_upload, lease)
-    stall_s, min_bytes_per_s = policy.api.upload_stall, policy.uploads.min_rate
-
-    async def receive() -> bytes:
-        chunk = await request.content.readany()
-        # Each byte buys time, but none can be saved up: a fast start does not excuse a drip.
-        earned_s = (timeout.when() or 0.0) + len(chunk) / min_bytes_per_s
-        timeout.reschedule(min(earned_s, asyncio.get_running_loop().time() + stall_s))
-        return chunk
-
-    form = FormReader(request.headers["Content-Type"], receive)
     try:
-        async with asyncio.timeout(stall_s) as timeout:
+        async with receiving(request, policy) as receive:
+            form = FormReader(request.headers["Content-Type"], receive)
             return await _read_parts(form, recording, lease, policy.audio.max_upload)
-    except TimeoutError:
-        message = (
-            f"The upload sent nothing for {stall_s:g} s (api.upload_stall), or fell that far "
-            f"behind {format_size(min_bytes_per_s)} a second (uploads.min_rate)."
-        )
-        raise InvalidRequestError(message, code="upload_stalled", status=408) from None
     except SpoolError as error:
         raise RequestError(Outcome.UNAVAILABLE, str(error)) from None
     except (HttpProcessingError, web.RequestPayloadError):
@@ -247,31 +231,47 @@ def parse_form(fields: Fields, attributes: Attributes, rules: CutRules) -> Audio
         if _items(fields, name):
             raise InvalidRequestError(reason, param=name, code="unsupported_value")
     response_format = ResponseFormat(choice_of(fields, "response_format", *ResponseFormat))
-    stream = _flag(fields, "stream")
-    if stream and response_format not in (ResponseFormat.JSON, ResponseFormat.TEXT):
-        message = f"{response_format} cannot be streamed; use json or text, or leave out stream."
-        raise InvalidRequestError(message, param="stream", code="unsupported_value")
+    model, languages = text_of(fields, "model"), _languages(fields, attributes.task)
     keywords = _items(fields, "keywords") + _items(fields, "hotwords")
     options = Options(
-        replace(attributes, language=_language(fields, attributes.task)),
+        replace(attributes, language=languages[0] if len(languages) == 1 else None),
         prompt=prompt_with(keywords, text_of(fields, "prompt") or ""),
         temperature=_number(fields, "temperature", highest=2) or 0.0,
         timing=_timing(fields, response_format),
         split_channels=choice_of(fields, "channels", "mix", "split") == "split",
         allow_damaged=_flag(fields, "allow_damaged"),
+        languages=languages,
+        names_language=len(languages) > 1 or undated(model) == "gpt-transcribe",  # as at OpenAI
+        logprobs=_wants_logprobs(fields),
     )
     continuous = _flag(fields, "stream_continuous_usage_stats")
     usage = _flag(fields, "stream_include_usage") or _flag(fields, "stream_options[include_usage]")
-    return AudioForm(
-        text_of(fields, "model"), options, _rules(fields, rules), response_format, stream, usage, continuous
-    )
+    stream = _streams(fields, model, response_format)
+    return AudioForm(model, options, _rules(fields, rules), response_format, stream, usage, continuous)
 
 
-def _language(fields: Fields, task: Task) -> str | None:
-    chosen = language_of([text_of(fields, "language") or ""], "language")
-    spoken = language_of(_items(fields, "languages"), "languages", chosen)
-    written = language_of([text_of(fields, "to_language") or ""], "to_language")
-    if written not in (None, "en" if task is Task.TRANSLATE else spoken):
+def _streams(fields: Fields, model: str | None, response_format: ResponseFormat) -> bool:
+    stream = _flag(fields, "stream")
+    if not stream or response_format in (ResponseFormat.JSON, ResponseFormat.TEXT):
+        return stream
+    if model == "whisper-1":  # OpenAI ignores `stream` for it, and LiteLLM counts on that
+        return False
+    message = f"{response_format} cannot be streamed; use json or text, or leave out stream."
+    raise InvalidRequestError(message, param="stream", code="unsupported_value")
+
+
+def _wants_logprobs(fields: Fields) -> bool:
+    included = {item.lower() for item in _items(fields, "include")}
+    if unknown := included - {"logprobs"}:
+        raise _bad_value("include", min(unknown), "logprobs")
+    return bool(included)
+
+
+def _languages(fields: Fields, task: Task) -> tuple[str, ...]:
+    chosen = language_of(text_of(fields, "language"), "language")
+    spoken = (chosen,) if chosen else languages_of(_items(fields, "languages"), "languages")
+    written = language_of(text_of(fields, "to_language"), "to_language")
+    if written and (written,) != (("en",) if task is Task.TRANSLATE else spoken):
         message = "Whisper translates only into English, on /v1/audio/translations."
         raise InvalidRequestError(message, param="to_language", code="unsupported_value")
     return spoken

@@ -1,7 +1,8 @@
 """A socket: whether it may open, events in, events out, and the ways in which it ends.
 
 Reading, writing and transcribing never wait for each other. When the server is the one to end it, the speech
-already heard is transcribed, then an error event gives the reason, and then the socket closes.
+already heard is transcribed, and the socket closes with the reason. Voice frameworks take an error event as
+fatal and reconnect after a plain close, so one is sent only if the client is at fault.
 """
 
 import asyncio
@@ -17,15 +18,13 @@ from functools import partial
 from aiohttp import WSCloseCode, WSMsgType, hdrs, web
 
 from controller.api.exchange import AUDIO_ROUTES, describe, record_of
-from controller.api.options import check_model
-from controller.api.realtime import events
-from controller.api.realtime.events import INPUT, MODELS_WITHOUT_TURNS, AudioInput, Event, SessionConfig
+from controller.api.realtime import client_secrets, events
+from controller.api.realtime.events import Event, Session, SessionConfig
 from controller.core.request import Outcome, Task
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.events import Draining
 from controller.service.intake import Claim
 from controller.service.live import ROUTE, LiveSession, Note
-from controller.service.options import fit
 from controller.service.record import Frontend
 from controller.service.services import Services
 
@@ -52,6 +51,7 @@ def install(app: web.Application, services: Services) -> None:
     app.router.add_route(method, path, partial(_open, services))
     app[AUDIO_ROUTES][ROUTE] = Frontend.WEBSOCKET, Task.TRANSCRIBE
     services.events.subscribe(Draining, drain)
+    client_secrets.install(app, services)
 
 
 async def _open(services: Services, request: web.Request) -> web.StreamResponse:
@@ -95,19 +95,17 @@ class Connection:
         self._services = services
         self._request = request
         self._socket = socket
-        self._id = f"sess_{secrets.token_hex(10)}"
+        self._id = events.new_session_id()
         self._policy = services.policy.current  # under which the caller was last identified
         self._attributes = record_of(request).attributes
-        usual = self._policy.realtime
-        self._config = SessionConfig(
-            services.dispatcher.model, usual.threshold, round(1000 * usual.lead), round(1000 * usual.hangover)
-        )
+        grant = request.get(client_secrets.GRANT)
+        self._credentials = grant.credentials if grant else request.headers
+        self._config = grant.config if grant else SessionConfig.usual(services)
         self._outbox: asyncio.Queue[str | None] = asyncio.Queue()  # None follows the last
         self._unsent_bytes = 0
         self._overflowed = False
-        self._session = LiveSession(
-            services, self._config.options(self._attributes), self._config.rules(self._policy), self._tell
-        )
+        options, rules = self._config.options(self._attributes), self._config.rules(self._policy)
+        self._session = LiveSession(services, self._config.encoding, options, rules, self._tell)
         self._ending: asyncio.Future[_Ending] = asyncio.get_running_loop().create_future()
         self._acting = asyncio.Lock()  # a long append is heard in steps, and must be heard whole
         self._active_s = time.monotonic()
@@ -149,9 +147,7 @@ class Connection:
         message = json.dumps({**event, "event_id": f"event_{secrets.token_hex(10)}"}, separators=(",", ":"))
         self._unsent_bytes += len(message)  # it is ASCII
         self._outbox.put_nowait(message)
-        if last:
-            self._outbox.put_nowait(None)
-        elif self._unsent_bytes > _MAX_UNSENT_BYTES:
+        if not last and self._unsent_bytes > _MAX_UNSENT_BYTES:
             self._overflowed = True
             self.end(*_slow_reader())
 
@@ -190,19 +186,11 @@ class Connection:
         except RequestError as error:
             self._send(events.error_event(describe(error), event.get("event_id")))
 
-    async def _update(self, update: AudioInput) -> None:
+    async def _update(self, update: Session) -> None:
         """All of it applies, or none."""
-        config, policy = self._config.updated(update), self._services.policy.current
-        options = config.options(self._attributes)
-        if update.transcription:
-            try:
-                if update.transcription.model not in MODELS_WITHOUT_TURNS:
-                    check_model(self._services, update.transcription.model)
-                fit(options, self._services.dispatcher.capabilities, policy.backend.default_language)
-            except InvalidRequestError as error:
-                error.param = f"{INPUT}.transcription.{error.param}"
-                raise
-        await self._session.configure(config.encoding, config.rules(policy), options)
+        config = self._config.updated(update, self._services)
+        rules = config.rules(self._services.policy.current)
+        await self._session.configure(config.encoding, rules, config.options(self._attributes))
         self._config = config
         self._send({"type": "session.updated", "session": config.as_json(self._id)})
 
@@ -212,7 +200,7 @@ class Connection:
             return
         self._policy = self._services.policy.current
         try:
-            caller = self._services.authenticator.identify(self._request.headers)
+            caller = self._services.authenticator.identify(self._credentials)
             self._attributes = caller.attributes(live=True)
             self._session.options = self._config.options(self._attributes)
         except RequestError as error:
@@ -244,8 +232,10 @@ class Connection:
         error, close_code = _slow_reader() if self._overflowed else self._ending.result()
         problem = describe(error)
         record_of(self._request).code = problem.code
-        message = f"{problem.message} Audio was heard up to {self._session.position_ms} ms."
-        self._send(events.error_event(replace(problem, message=message)), last=True)
+        if close_code is WSCloseCode.POLICY_VIOLATION:
+            message = f"{problem.message} Audio was heard up to {self._session.position_ms} ms."
+            self._send(events.error_event(replace(problem, message=message)), last=True)
+        self._outbox.put_nowait(None)
         with suppress(TimeoutError):
             async with asyncio.timeout(_GOODBYE_S):
                 await writing

@@ -5,13 +5,21 @@ Every mistake of the client's is an InvalidRequestError that names its field.
 
 import base64
 import json
+import secrets
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from controller.api.exchange import Problem, fail
-from controller.api.options import language_of, prompt_with
+from controller.api.options import (
+    check_model,
+    languages_field,
+    languages_of,
+    logprobs_field,
+    prompt_with,
+    undated,
+)
 from controller.audio.samples import Encoding
 from controller.audio.turns import TurnRules
 from controller.core.request import Attributes
@@ -19,12 +27,16 @@ from controller.policy import Policy
 from controller.policy.schema import HANGOVER_RANGE, LEAD_RANGE, SEGMENT_RANGE
 from controller.service.errors import InvalidRequestError
 from controller.service.live import Committed, Completed, Failed, Note, SpeechStarted, SpeechStopped, Text
-from controller.service.options import Options
+from controller.service.options import Options, fit
+from controller.service.services import Services
 
-INPUT = "session.audio.input"
-MODELS_WITHOUT_TURNS = ("gpt-live-transcribe", "gpt-realtime-whisper")  # their clients expect to commit
+_INPUT = "session.audio.input"
+_MODELS_WITHOUT_TURNS = ("gpt-live-transcribe", "gpt-realtime-whisper")  # their clients expect to commit
 _ENCODINGS = {"audio/pcm": Encoding.PCM16, "audio/pcmu": Encoding.MU_LAW, "audio/pcma": Encoding.A_LAW}
 _THRESHOLD_SPAN = 5  # 0 and 1 give a margin this many times below and above that of 0.5
+# Times the policy's hangover. OpenAI's longest waits are also each twice the next.
+_EAGERNESS = {"low": 2.0, "medium": 1.0, "auto": 1.0, "high": 0.5}
+_LOGPROBS = "item.input_audio_transcription.logprobs"
 _TURN_SETTINGS = ("threshold", "prefix_padding_ms", "silence_duration_ms", "max_segment_ms")
 _AUDIO_ITEM = {"status": "completed", "content": [{"type": "input_audio", "transcript": None}]}
 _MAX_EVENT_ID_CHARACTERS = 512
@@ -58,7 +70,10 @@ class Transcription(_Fields):
 
 
 class TurnDetection(_Fields):
-    type: Literal["server_vad"] = "server_vad"
+    """Whisper cannot judge whether a thought is complete, so `semantic_vad` too goes by pauses."""
+
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    eagerness: Literal["low", "medium", "high", "auto"] | None = None
     threshold: float | None = Field(None, ge=0, le=1)
     prefix_padding_ms: int | None = Field(None, ge=1000 * LEAD_RANGE[0], le=1000 * LEAD_RANGE[1])
     silence_duration_ms: int | None = Field(None, ge=1000 * HANGOVER_RANGE[0], le=1000 * HANGOVER_RANGE[1])
@@ -79,12 +94,20 @@ class _Audio(_Fields):
     input: AudioInput | None = None
 
 
-class _Session(_Fields):
+class Session(_Fields):
     type: Literal["transcription"] = "transcription"
     audio: _Audio | None = None
-    include: object = None
+    include: list[_Word] | None = None
     id: object = None  # these two let a client send back the session that it was given
     kind: object = Field(None, alias="object")
+
+    @property
+    def input(self) -> AudioInput:
+        return (self.audio and self.audio.input) or AudioInput()
+
+
+def new_session_id() -> str:
+    return f"sess_{secrets.token_hex(10)}"
 
 
 def parse_event(message: object) -> Event:
@@ -113,12 +136,12 @@ def audio_of(event: Event) -> bytes:
         raise InvalidRequestError(f"audio is not valid base64: {error}.", param="audio") from None
 
 
-def update_of(event: Event) -> AudioInput:
+def update_of(event: Event) -> Session:
     if not isinstance(event.get("session"), dict):
         message = "session is required, as an object."
         raise InvalidRequestError(message, param="session", code="missing_required_parameter")
     try:
-        audio = _Session.model_validate(event["session"]).audio
+        return Session.model_validate(event["session"])
     except ValidationError as errors:
         error = errors.errors()[0]
         param = ".".join(["session", *map(str, error["loc"])])[:_MAX_SHOWN_CHARACTERS]
@@ -127,7 +150,6 @@ def update_of(event: Event) -> AudioInput:
             raise InvalidRequestError(message, param=param, code="unknown_parameter") from None
         cause = "Input should be an object" if error["type"] == "model_type" else error["msg"]
         raise InvalidRequestError(f"{param}: {cause}.", param=param) from None
-    return (audio and audio.input) or AudioInput()
 
 
 def unknown_type(kind: object) -> InvalidRequestError:
@@ -150,9 +172,19 @@ class SessionConfig:
     max_segment_ms: int | None = None  # not in the protocol, so shown only to a client that sets it
     detects_turns: bool = True
     format: str = "audio/pcm"
-    language: str | None = None
+    languages: tuple[str, ...] = ()
     prompt: str = ""
     keywords: tuple[str, ...] = ()
+    logprobs: bool = False
+
+    @classmethod
+    def usual(cls, services: Services) -> "SessionConfig":
+        model, usual = services.dispatcher.model, services.policy.current.realtime
+        return cls(model, usual.threshold, round(1000 * usual.lead), round(1000 * usual.hangover))
+
+    @property
+    def language(self) -> str | None:
+        return self.languages[0] if len(self.languages) == 1 else None
 
     @property
     def encoding(self) -> Encoding:
@@ -169,20 +201,47 @@ class SessionConfig:
         )
 
     def options(self, attributes: Attributes) -> Options:
-        return Options(replace(attributes, language=self.language), prompt_with(self.keywords, self.prompt))
+        return Options(
+            replace(attributes, language=self.language),
+            prompt_with(self.keywords, self.prompt),
+            languages=self.languages,
+            logprobs=self.logprobs,
+        )
 
-    def updated(self, update: AudioInput) -> "SessionConfig":
+    def updated(self, session: Session, services: Services) -> "SessionConfig":
+        """Raises RequestError for what the backend cannot do."""
+        policy = services.policy.current
+        config = replace(self, **self._changes(session, policy))
+        if transcription := session.input.transcription:
+            try:
+                if undated(transcription.model) not in _MODELS_WITHOUT_TURNS:
+                    check_model(services, transcription.model)
+                options = config.options(Attributes())
+                fit(options, services.dispatcher.capabilities, policy.backend.default_language)
+            except InvalidRequestError as error:
+                error.param = f"{_INPUT}.transcription.{error.param}"
+                raise
+        return config
+
+    @staticmethod
+    def _changes(session: Session, policy: Policy) -> dict[str, Any]:
+        update = session.input
         changes = _transcription_changes(update.transcription) if update.transcription else {}
         if update.format:
             kind, rate_hz = update.format.type, _ENCODINGS[update.format.type].rate_hz
             if update.format.rate not in (None, rate_hz):
-                raise InvalidRequestError(f"{kind} must be at {rate_hz} Hz.", param=f"{INPUT}.format.rate")
+                raise InvalidRequestError(f"{kind} must be at {rate_hz} Hz.", param=f"{_INPUT}.format.rate")
             changes["format"] = kind
         if "turn_detection" in update.model_fields_set:
             changes["detects_turns"] = update.turn_detection is not None
-        if update.turn_detection:
-            changes |= update.turn_detection.model_dump(include=set(_TURN_SETTINGS), exclude_none=True)
-        return replace(self, **changes)
+        if turns := update.turn_detection:
+            if turns.type == "semantic_vad":
+                hangover_s = _EAGERNESS[turns.eagerness or "auto"] * policy.realtime.hangover
+                changes["silence_duration_ms"] = round(1000 * min(hangover_s, HANGOVER_RANGE[1]))
+            changes |= turns.model_dump(include=set(_TURN_SETTINGS), exclude_none=True)
+        if "include" in session.model_fields_set:
+            changes["logprobs"] = _LOGPROBS in (session.include or ())
+        return changes
 
     def as_json(self, session_id: str) -> dict[str, object]:
         turns = {name: value for name in _TURN_SETTINGS if (value := getattr(self, name)) is not None}
@@ -192,6 +251,7 @@ class SessionConfig:
             "transcription": {
                 "model": self.model,
                 "language": self.language,
+                **({"languages": self.languages} if len(self.languages) > 1 else {}),
                 "prompt": self.prompt,
                 "keywords": self.keywords,
             },
@@ -203,18 +263,18 @@ class SessionConfig:
             "object": "realtime.transcription_session",
             "type": "transcription",
             "audio": {"input": audio_input},
-            "include": None,
+            "include": [_LOGPROBS] if self.logprobs else None,
         }
 
 
 def _transcription_changes(update: Transcription) -> dict[str, Any]:
     changes: dict[str, Any] = {"model": update.model} if update.model else {}
-    if update.model in MODELS_WITHOUT_TURNS:
+    if undated(update.model) in _MODELS_WITHOUT_TURNS:
         changes["detects_turns"] = False
     if update.language:
-        changes["language"] = language_of([update.language], f"{INPUT}.transcription.language")
+        changes["languages"] = languages_of([update.language], f"{_INPUT}.transcription.language")
     elif update.model_fields_set & {"language", "languages"}:
-        changes["language"] = language_of(update.languages or (), f"{INPUT}.transcription.languages")
+        changes["languages"] = languages_of(update.languages or (), f"{_INPUT}.transcription.languages")
     if "prompt" in update.model_fields_set:
         changes["prompt"] = update.prompt or ""
     if "keywords" in update.model_fields_set:
@@ -248,12 +308,10 @@ def events_for(note: Note) -> list[Event]:
             ]
         case Text(item_id, text):
             return [_text_event("delta", item_id, delta=text)]
-        case Completed(item_id, transcript, audio_s, language):
+        case Completed(item_id, transcript, audio_s, language, scored):
             usage = {"type": "duration", "seconds": round(audio_s, 3)}
-            languages = [{"code": language}] if language else []
-            return [
-                _text_event("completed", item_id, transcript=transcript, usage=usage, languages=languages)
-            ]
+            fields = languages_field(language) | ({} if scored is None else logprobs_field(scored))
+            return [_text_event("completed", item_id, transcript=transcript, usage=usage, **fields)]
         case Failed(item_id, error, record):
             return [_text_event("failed", item_id, error=fail(record, error).details())]
 

@@ -198,7 +198,7 @@ async def test_a_drain_transcribes_what_was_heard_and_then_closes(turn_detection
         assert await caller.until_closed() == (1001, "server_stopping")
         await draining
     assert " ".join(event["transcript"] for event in caller.seen("completed")) == script(5)
-    assert "heard up to 4500 ms" in caller.events[-1]["error"]["message"]
+    assert not caller.seen("error")  # which LiveKit takes as fatal, where it retries a close
 
 
 async def test_a_drain_queues_at_once_what_was_waiting_for_its_context():

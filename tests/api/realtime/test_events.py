@@ -236,7 +236,7 @@ async def test_a_bad_event_gets_an_error_and_the_session_lives_on_unchanged(app)
         (update(voice="alloy"), "unknown_parameter", f"{INPUT}.voice"),
         (update(format={"type": "audio/pcm", "rate": 16000}), "invalid_value", f"{INPUT}.format.rate"),
         (update(format={"type": "audio/pcmu"}), "invalid_value", f"{INPUT}.format"),  # inside an utterance
-        (update(turn_detection={"type": "semantic_vad"}), "invalid_value", f"{INPUT}.turn_detection.type"),
+        (update(turn_detection={"type": "psychic_vad"}), "invalid_value", f"{INPUT}.turn_detection.type"),
         (update(turn_detection={"threshold": 2}), "invalid_value", f"{INPUT}.turn_detection.threshold"),
         (update(transcription={"language": "xx"}), "invalid_value", f"{INPUT}.transcription.language"),
         (
