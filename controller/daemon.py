@@ -28,6 +28,7 @@ from controller.telemetry.metrics.collector import Metrics
 from controller.telemetry.recorder import Recorder
 from controller.telemetry.shadow import Shadow
 from controller.telemetry.status import Status
+from controller.telemetry.tracing import tracing
 from controller.tls import Tls
 
 log = logging.getLogger(__name__)
@@ -107,6 +108,7 @@ async def running_daemon(
 
     async with AsyncExitStack() as stack:
         stack.callback(services.close)
+        await stack.enter_async_context(tracing(dispatcher))
         await stack.enter_async_context(
             running_tasks(state_store.run(), control_task.run(), recorder.run(), shadow.run())
         )

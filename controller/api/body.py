@@ -38,7 +38,7 @@ async def receiving(request: web.Request, policy: Policy) -> AsyncIterator[Calla
 async def read_whole(
     request: web.Request, policy: Policy, max_bytes: int, hold: Callable[[int], None] = lambda _: None
 ) -> bytearray:
-    """`hold` is told the size so far, and may refuse it."""
+    """`hold` is told each chunk's size, and may refuse it."""
     if request.headers.get("Content-Encoding", "").strip().lower() not in ("", "identity"):
         message = "Send the request without compression."
         raise InvalidRequestError(message, code="unsupported_encoding", status=415)
@@ -49,7 +49,7 @@ async def read_whole(
                 if not (chunk := await receive()):
                     return body
                 body += chunk
-                hold(len(body))
+                hold(len(chunk))
     except (HttpProcessingError, web.RequestPayloadError):
         raise InvalidRequestError("The body is malformed or cut short.", code="invalid_http") from None
     message = f"The request is larger than this route's limit of {format_size(max_bytes)}."

@@ -22,7 +22,7 @@ from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 from aiohttp.typedefs import Handler
 
-from controller.api.exchange import Problem
+from controller.api.exchange import Problem, is_kserve
 from controller.core.request import Outcome
 from controller.service.errors import RequestError
 from controller.service.events import Draining
@@ -155,7 +155,7 @@ class Runner(web.AppRunner):
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         # A request that waits in the queue would hold its descriptor. Probes and scrapes give theirs back.
-        if _is_overloaded(request) and request.path.startswith("/v1/"):
+        if _is_overloaded(request) and (request.path.startswith("/v1/") or is_kserve(request)):
             message = f"The server is near its limit of {descriptor_limit():,} open files (ulimit -n)."
             raise RequestError(Outcome.REJECTED, message, retry_after_s=1.0, code="too_many_connections")
         if self._dispatcher.draining or not request.body_exists:

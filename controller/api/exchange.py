@@ -12,13 +12,14 @@ from aiohttp.typedefs import Handler
 from controller.core.request import Attributes, Outcome, Task
 from controller.service.access import UnknownCallerError
 from controller.service.errors import QUOTA_EXCEEDED, InvalidRequestError, RequestError
-from controller.service.record import Frontend, RequestRecord, Stage, request_id
+from controller.service.record import Frontend, RequestRecord, Stage, request_id, trace_headers_in
 from controller.service.services import Services
 
 log = logging.getLogger(__name__)
 
 # A protocol lists its routes for audio here, as "METHOD /path", so that even their refusals are counted.
 AUDIO_ROUTES = web.AppKey("audio_routes", dict[str, tuple[Frontend, Task]])
+KSERVE_ROOT = "/v2"
 _RECORD = web.RequestKey("record", RequestRecord)
 _HUNG_UP = 499  # nginx's number for it
 _STATUSES = {
@@ -48,8 +49,14 @@ class Problem:
         kind = "rate_limit_error" if self.status == 429 else kind
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
-    def response(self) -> web.Response:
-        return web.json_response({"error": self.details()}, status=self.status, headers=self.headers)
+    def response(self, request: web.Request | None = None) -> web.Response:
+        """Triton's clients can print an error only if it is a string."""
+        error = self.message if request is not None and is_kserve(request) else self.details()
+        return web.json_response({"error": error}, status=self.status, headers=self.headers)
+
+
+def is_kserve(request: web.Request) -> bool:
+    return request.path == KSERVE_ROOT or request.path.startswith(f"{KSERVE_ROOT}/")
 
 
 def describe(error: Exception, request: web.Request | None = None) -> Problem:
@@ -97,6 +104,9 @@ def fail(record: RequestRecord, error: Exception, request: web.Request | None = 
 def record_of(request: web.Request) -> RequestRecord:
     if _RECORD not in request:
         route = f"{request.method} {request.path[:200]}"  # without the query, which may hold a key
+        resource = request.match_info.route.resource
+        if resource and (pattern := f"{request.method} {resource.canonical}") in request.app[AUDIO_ROUTES]:
+            route = pattern
         frontend, task = request.app[AUDIO_ROUTES].get(route, (Frontend.HTTP, Task.TRANSCRIBE))
         record = request[_RECORD] = RequestRecord(
             frontend=frontend,
@@ -104,6 +114,7 @@ def record_of(request: web.Request) -> RequestRecord:
             id=request_id(request.headers.get("x-request-id", "")),
             attributes=Attributes(task),
             status=_HUNG_UP,
+            trace_headers=trace_headers_in(request.headers),
         )
         if not _is_upload(request, record):  # there is only a reply to make
             record.stages.enter(Stage.POSTPROCESSING, record.stages.started_s)
@@ -143,7 +154,7 @@ async def _answer(request: web.Request, handler: Handler, record: RequestRecord)
     except ConnectionError:
         raise
     except Exception as error:
-        response = fail(record, error, request).response()
+        response = fail(record, error, request).response(request)
     # aiohttp would send it after the middlewares have returned, where that could not be timed.
     record.stages.enter(Stage.SENDING)
     if isinstance(response, web.Response):

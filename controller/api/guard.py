@@ -13,7 +13,7 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from controller.api.connections import LISTENING
-from controller.api.exchange import record_of
+from controller.api.exchange import is_kserve, record_of
 from controller.api.realtime import client_secrets
 from controller.policy.access import ANY, Right
 from controller.service.errors import InvalidRequestError, RequestError
@@ -113,8 +113,9 @@ def _preflight(request: web.Request) -> web.Response:
 
 
 def _right_for(request: web.Request) -> Right:
-    """Whatever is added outside /v1 is for operators, without having to say so."""
-    return Right.TRANSCRIBE if request.path.startswith("/v1/") or request.method == "POST" else Right.MONITOR
+    """Whatever is added outside /v1 and /v2 is for operators, without having to say so."""
+    is_for_clients = request.path.startswith("/v1/") or is_kserve(request) or request.method == "POST"
+    return Right.TRANSCRIBE if is_for_clients else Right.MONITOR
 
 
 def _forbidden(message: str, code: str) -> InvalidRequestError:

@@ -50,7 +50,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port; 0 takes a free one.")] = 8080,
     grpc_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Also serve Triton's gRPC API, on this port.")
+        int | None,
+        typer.Option(min=0, max=65535, help="Also serve Triton's APIs: gRPC here, REST on --port."),
     ] = None,
     drain: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long SIGTERM lets accepted requests finish.")

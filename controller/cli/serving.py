@@ -31,6 +31,7 @@ from controller.policy import PolicyError, find_policy, load_policy
 from controller.service.discovery import Discovery
 from controller.service.live_policy import FileWatch, watch_certificates, watch_policy
 from controller.telemetry.log import REQUEST_LOGGER, relay
+from controller.telemetry.tracing import TracingError, otlp_protocol
 from controller.tls import Tls, TlsError, TlsFiles
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def run(options: ServeOptions) -> None:
     _prepare_process()
     with (
         ExitStack() as logs,
-        failing_on(AddressError, PolicyError, TlsError, UnsuitableModelError),
+        failing_on(AddressError, PolicyError, TlsError, TracingError, UnsuitableModelError),
         failing_on(EmbeddedTritonError, FolderError, code=ExitCode.FAILED),
     ):
         process = _Process(options)
@@ -73,6 +74,7 @@ class _Process:
     def __init__(self, options: ServeOptions) -> None:
         """Checks all that it was given, before a model is downloaded and loaded and not minutes after."""
         _check_combination(options)
+        otlp_protocol()
         try:
             self._passed = passed_sockets()
         except OSError as error:

@@ -5,10 +5,10 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from controller.backends.backend import (
     Backend,
@@ -39,6 +39,8 @@ _MOST_EXPIRED_AT_ONCE = 100  # each wakes a task that writes a reply, and thousa
 _GRACE_S = 1.0  # a server that is stopping calls itself down, and still finishes what it has
 # One for the next free slot, and one more to cover the time that preparing another takes.
 _WINDOWS_AHEAD = 2
+
+_CallBackend = Callable[[RequestRecord, Backend, WindowQuery], Coroutine[Any, Any, WindowReply]]
 
 
 class _PendingWindow(NamedTuple):
@@ -131,6 +133,7 @@ class Dispatcher:
         self.handles: dict[Request, RequestHandle] = {}  # of the requests that have a place, or wait for one
         self.retries: Counter[Fault] = Counter()
         self.draining = False
+        self.call_backend: _CallBackend = lambda _, backend, query: backend.transcribe(query)  # or tracing's
         self._stopped = False
         self._admission = self.scheduler.admission
         self._calls: dict[Window, asyncio.Task[WindowReply]] = {}
@@ -309,7 +312,7 @@ class Dispatcher:
 
     def _send(self, window: Window) -> None:
         handle, endpoint = self.handles[window.request], self.fleet.endpoints[window.replica]
-        call = asyncio.create_task(endpoint.backend.transcribe(window.payload.query))
+        call = asyncio.create_task(self.call_backend(handle.record, endpoint.backend, window.payload.query))
         # A callback runs exactly once, even for a task that is cancelled before it begins.
         call.add_done_callback(partial(self._returned, handle, window, endpoint, endpoint.weights))
         self._calls[window] = handle.calls[window] = call

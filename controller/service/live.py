@@ -210,6 +210,7 @@ class LiveSession:
     ) -> None:
         self.options = options  # for the utterances still to be committed
         self.items = LiveItems(services, tell)
+        self.trace_headers: tuple[tuple[str, str], ...] = ()  # for their records
         self._policy = services.policy
         self._tell = tell
         self._encoding = encoding
@@ -348,6 +349,7 @@ class LiveSession:
             route=ROUTE,
             id=item_id,
             stages=stages,
+            trace_headers=self.trace_headers,
         )
         self.items.add(utterance, self.options, record)
         self._previous_item_id, self._item_id, self._speech_began_s = item_id, None, None

@@ -14,7 +14,7 @@ import math
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
@@ -37,6 +37,7 @@ class Stage(StrEnum):
 
 _PLACES = {stage: place for place, stage in enumerate(Stage)}
 _NO_TIME = dict.fromkeys(Stage, 0.0)
+_MAX_SPELLS = 128  # a long recording goes back and forth between stages for hours
 _SANE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 
 
@@ -54,6 +55,7 @@ class StageClock:
         now = now or time.monotonic
         self.started_s = self.booked_s = now() if started_s is None else started_s
         self.seconds = _NO_TIME.copy()
+        self.spells: list[tuple[Stage, float, float]] = []  # each stay in a stage, with its start and end
         self._now = now
         self._entered = Stage.CAPTURE
         self._under_way: list[Stage] = []
@@ -110,6 +112,10 @@ class StageClock:
         at_s = max(self._now() if at_s is None else at_s, self.booked_s)
         stage = self._of_windows or max(self._under_way, key=_PLACES.__getitem__, default=self._entered)
         self.seconds[stage] += at_s - self.booked_s
+        if self.spells and (last := self.spells[-1])[0] is stage and last[2] == self.booked_s:
+            self.spells[-1] = stage, last[1], at_s
+        elif len(self.spells) < _MAX_SPELLS:
+            self.spells.append((stage, self.booked_s, at_s))
         self.booked_s = at_s
 
     def server_timing(self) -> str:
@@ -131,6 +137,13 @@ def request_id(offered: str = "") -> str:
     return offered if _SANE_ID.fullmatch(offered) else f"req_{random.getrandbits(96):024x}"
 
 
+def trace_headers_in(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """The caller's W3C trace context."""
+    if "traceparent" not in headers:
+        return ()
+    return tuple((name, headers[name][:512]) for name in ("traceparent", "tracestate") if name in headers)
+
+
 @dataclass(slots=True, eq=False)
 class RequestRecord(Request):
     """Its frontend opens it, says what became of it, and ends it with `Dispatcher.end`.
@@ -145,6 +158,7 @@ class RequestRecord(Request):
     route: str
     id: str = field(default_factory=request_id)
     stages: StageClock = field(default_factory=StageClock)
+    trace_headers: tuple[tuple[str, str], ...] = ()
 
     prepare_s: float = math.nan  # until its first window was ready
     calls: int = 0  # windows queued

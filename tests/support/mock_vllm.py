@@ -39,7 +39,7 @@ class MockVllm:
         self.aliases = {}
         self.healthy = True
         self.respond = self.as_vllm
-        self.forms = []
+        self.forms, self.traceparents = [], []
         self.gauges = {}  # by name, a value for each engine
         self.hosts, self.keys = set(), set()
         self.open_calls = self.aborted = 0
@@ -97,6 +97,7 @@ class MockVllm:
     @web.middleware
     async def _authenticate(self, request, handler):
         self.hosts.add(request.host)
+        self.traceparents += request.headers.getall("traceparent", [])
         offered = request.headers.get("Authorization", "")
         self.keys.add(offered)
         if self.api_key and request.path.startswith("/v1") and offered != f"Bearer {self.api_key}":

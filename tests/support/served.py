@@ -28,6 +28,7 @@ class Served:
     sdk: openai.AsyncOpenAI
     http: aiohttp.ClientSession
     services: Services
+    grpc_port: int | None
 
     async def transcribe(self, content, **fields):
         return await self.sdk.audio.transcriptions.create(file=content, **{"model": "whisper-1"} | fields)
@@ -50,7 +51,7 @@ class Served:
 
 
 @asynccontextmanager
-async def served(backend, /, *, settings=None, **sections):
+async def served(backend, /, *, settings=None, grpc_port=None, passed=(), **sections):
     """`settings` has fields of the core's Settings, and `sections` are those of the policy."""
     defaults = {"pinned_order": OrderName.SJF, "in_flight": 4}
     policy = Policy.model_validate({"version": "1", **sections})
@@ -59,7 +60,7 @@ async def served(backend, /, *, settings=None, **sections):
     log_requests(dispatcher.events)
     await dispatcher.start()
     services = Services(LivePolicy(policy), dispatcher)
-    listening = Listening()
+    listening = Listening(grpc_port=grpc_port, passed=passed)
     runner = Runner(create_app(services, listening), services, shutdown_timeout=1)
     try:
         await runner.listen()
@@ -69,7 +70,7 @@ async def served(backend, /, *, settings=None, **sections):
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as sdk,
             aiohttp.ClientSession(url) as http,
         ):
-            yield Served(backend, dispatcher, port, sdk, http, services)
+            yield Served(backend, dispatcher, port, sdk, http, services, listening.grpc_port)
     finally:
         await runner.cleanup()
         await dispatcher.close()

@@ -5,13 +5,17 @@ import numpy as np
 from controller.backends.backend import Finish, Segment, WindowReply, Word
 from tests.support.sounds import listen
 
+LOGPROB = -0.25  # of each word
+
 
 def tone_model(*, language="en", tokens_a_word=1, cap=448, admits_cap=True):
     """At `cap` it stops, as a real model does. A stock model does not admit to that."""
 
     def respond(query):
         heard = listen(query.samples)
-        words = [Word(f" {text}", start_s, end_s, (7,) * tokens_a_word) for text, start_s, end_s in heard]
+        words = [
+            Word(f" {text}", start_s, end_s, (7,) * tokens_a_word, LOGPROB) for text, start_s, end_s in heard
+        ]
         kept = words[: cap // tokens_a_word]
         return WindowReply(
             "".join(word.text for word in kept),

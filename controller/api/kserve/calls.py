@@ -13,7 +13,7 @@ from controller.core.request import Outcome, Request
 from controller.policy.access import Right
 from controller.service.access import KEY_HEADERS, Caller
 from controller.service.errors import QUOTA_EXCEEDED, RequestError
-from controller.service.record import Frontend, RequestRecord, Stage, request_id
+from controller.service.record import Frontend, RequestRecord, Stage, request_id, trace_headers_in
 from controller.service.services import Services
 
 INFERENCE = "/inference.GRPCInferenceService/"
@@ -51,17 +51,21 @@ class CallError(RequestError):
 class Call:
     """One request, alone or on a stream. It ends once, and then gives back all that is `held`."""
 
-    def __init__(self, services: Services, context: Any, method: str) -> None:
+    def __init__(
+        self, services: Services, context: Any, method: str, record: RequestRecord | None = None
+    ) -> None:
+        """One that came by REST already has a `record`, which is also ended there."""
         self.services = services
         self.context = context
         self.headers = {
             key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)
         }
-        self.record = RequestRecord(
+        self.record = record or RequestRecord(
             frontend=Frontend.GRPC,
             route=method,
             id=request_id(self.headers.get("x-request-id", "")),
             status=grpc.StatusCode.CANCELLED.name,
+            trace_headers=trace_headers_in(self.headers),
         )
         self.held = ExitStack()
         self.is_for_whisper = self._is_inference = method in (INFER, STREAM_INFER)  # until its model is known

@@ -16,7 +16,6 @@ from controller.api.kserve import passthrough, tensors
 from controller.api.kserve.calls import INFER, INFERENCE, STREAM_INFER, Call, ended_by
 from controller.api.kserve.stream import Stream
 from controller.api.kserve.whisper import whisper_call
-from controller.backends.triton.channel import IS_FINAL
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.services import Services
 from controller.tls import Pem, Tls
@@ -116,7 +115,6 @@ async def _pass_on(method: str, call: Call) -> bytes:
 
 
 async def _infer(call: Call) -> bytes:
-    """Unlike Triton, this also serves a Whisper that is decoupled, with its last response."""
     with call.ending_on_failure():
         tenant = call.identify().tenant
         content = await _receive(call)
@@ -124,9 +122,7 @@ async def _infer(call: Call) -> bytes:
         request = tensors.parse_request(content)
         if whisper := whisper_call(call, request):
             del content  # or it would wait in the queue twice
-            await whisper.run()
-            whisper.answer.parameters.pop(IS_FINAL, None)
-            reply = bytes(whisper.answer.SerializeToString())
+            reply = bytes((await whisper.only_response()).SerializeToString())
         else:
             call.skip_queue(tensors.audio_s_of(request))
             reply = await passthrough.answer(call, INFERENCE + INFER, content)

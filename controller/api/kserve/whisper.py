@@ -18,7 +18,7 @@ from controller.api.kserve.passthrough import replicas
 from controller.audio.reader import SampleReader
 from controller.audio.samples import Samples, to_seconds
 from controller.backends.backend import Finish, WindowQuery, WindowReply
-from controller.backends.triton.channel import Headers, Relay, RelayedQuery
+from controller.backends.triton.channel import IS_FINAL, Headers, Relay, RelayedQuery
 from controller.backends.triton.tensors import Layout, read_text, text_prefix
 from controller.core.request import Attributes, Outcome
 from controller.service.dispatcher import RequestHandle
@@ -64,6 +64,12 @@ class WhisperCall:
         self._hidden = [name for name in needed if name not in wanted]
         for name in self._hidden:
             request.outputs.add(name=name)
+
+    async def only_response(self) -> Any:
+        """For a unary call. Unlike Triton, this also serves a decoupled Whisper, with its last response."""
+        await self.run()
+        self.answer.parameters.pop(IS_FINAL, None)
+        return self.answer
 
     async def run(self, on_partial: Callable[[Any], None] | None = None) -> None:
         """Raises CallError. gRPC cancels the task when the client cancels or its deadline passes."""

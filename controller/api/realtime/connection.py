@@ -106,6 +106,7 @@ class Connection:
         self._overflowed = False
         options, rules = self._config.options(self._attributes), self._config.rules(self._policy)
         self._session = LiveSession(services, self._config.encoding, options, rules, self._tell)
+        self._session.trace_headers = record_of(request).trace_headers
         self._ending: asyncio.Future[_Ending] = asyncio.get_running_loop().create_future()
         self._acting = asyncio.Lock()  # a long append is heard in steps, and must be heard whole
         self._active_s = time.monotonic()

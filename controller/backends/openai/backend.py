@@ -156,7 +156,7 @@ class OpenAIBackend:
             fields["language"] = query.language
         if query.prompt:
             fields["prompt"] = self._prompt_for_vllm(query.prompt) if self._is_vllm else query.prompt
-        body = await self._channel.post(_ROUTES[query.task], _wav(query), fields)
+        body = await self._channel.post(_ROUTES[query.task], _wav(query), fields, query.trace_headers)
         return read_reply(body, self._counter.count)
 
     def _prompt_for_vllm(self, prompt: str) -> str:

@@ -53,6 +53,8 @@ _CONNECTION_REASONS = {  # the first that matches is used
     aiohttp.ClientResponseError: "its port does not speak HTTP",
 }
 
+_Headers = Sequence[tuple[str, str]]
+
 
 class KeyRefusedError(BackendUnavailableError):
     """The server wants an API key, or another one."""
@@ -113,11 +115,11 @@ class OpenAIChannel:
                 return EngineCounts(*map(_total, found))
         return EngineCounts()
 
-    async def post(self, route: str, wav: bytes, fields: Mapping[str, str]) -> str:
+    async def post(self, route: str, wav: bytes, fields: Mapping[str, str], headers: _Headers) -> str:
         """Return the body of a successful reply. Cancelling closes the connection."""
         form = aiohttp.FormData(fields)
         form.add_field("file", wav, filename="window.wav", content_type="audio/wav")
-        status, body = await self._request("POST", f"{self.url}/{route}", None, form)
+        status, body = await self._request("POST", f"{self.url}/{route}", None, form, headers)
         self._check(status, body)
         return body
 
@@ -136,7 +138,12 @@ class OpenAIChannel:
         return {}
 
     async def _request(
-        self, method: str, url: str, timeout_s: float | None, form: aiohttp.FormData | None = None
+        self,
+        method: str,
+        url: str,
+        timeout_s: float | None,
+        form: aiohttp.FormData | None = None,
+        headers: _Headers = (),
     ) -> tuple[int, str]:
         """Return the reply's status and body."""
         self._session = self._session or aiohttp.ClientSession(
@@ -152,7 +159,7 @@ class OpenAIChannel:
                 data=form,
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=_CONNECT_TIMEOUT_S),
                 allow_redirects=False,
-                headers={"Host": self._named.netloc},
+                headers=[("Host", self._named.netloc), *headers],
                 ssl=self._tls.context if self._tls else True,
                 server_hostname=self._named.hostname if self._named.scheme == "https" else None,
             ) as response:

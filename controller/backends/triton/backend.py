@@ -91,7 +91,7 @@ class TritonBackend:
             raise BackendError("This model cannot detect the language, and none was given.")
         request = layout.window_request(query, self.capabilities.max_tokens)
         try:
-            responses = await self.channel.infer(request, layout)
+            responses = await self.channel.infer(request, layout, headers=query.trace_headers)
         except BackendError as error:
             self._may_have_changed |= not isinstance(error, BackendOverloadedError)
             raise
@@ -126,6 +126,8 @@ class TritonBackend:
     async def _relay(self, query: RelayedQuery, layout: Layout) -> WindowReply:
         """The responses go to the client by way of `relay`. An unchecked reply only teaches the scheduler."""
         relay = query.relay
+        if ours := dict(query.trace_headers):  # in place of the client's, whose span is this one's ancestor
+            relay.headers = (*(it for it in relay.headers if it[0] not in ours), *query.trace_headers)
         try:
             await self.channel.relay(relay, layout)
         except BackendUnavailableError as error:

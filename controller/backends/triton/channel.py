@@ -182,9 +182,11 @@ class TritonChannel:
             return None
         return sum(version.inference_stats.success.count for version in reply.model_stats)
 
-    async def infer(self, request: Any, layout: Layout, timeout_s: float | None = None) -> list[Any]:
+    async def infer(
+        self, request: Any, layout: Layout, timeout_s: float | None = None, headers: Headers = ()
+    ) -> list[Any]:
         """Return the responses that have outputs."""
-        relay = Relay(request)
+        relay = Relay(request, headers=headers)
         try:
             await self._send(relay, layout, timeout_s)
         except grpc.RpcError as error:
