@@ -362,7 +362,7 @@ class Policy(Section):
     api: ApiPolicy = ApiPolicy()
     """The OpenAI-compatible HTTP API."""
     grpc: GrpcPolicy = GrpcPolicy()
-    """The gRPC API, which `--grpc-port` turns on."""
+    """Triton's APIs, which `--grpc-port` turns on."""
     realtime: RealtimePolicy = RealtimePolicy()
     """Live transcription through the Realtime API."""
     uploads: UploadsPolicy = UploadsPolicy()

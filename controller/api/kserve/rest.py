@@ -18,7 +18,14 @@ from controller.api.connections import LISTENING
 from controller.api.exchange import AUDIO_ROUTES, KSERVE_ROOT, fail, record_of
 from controller.api.kserve import passthrough, tensors
 from controller.api.kserve.calls import INFER, INFERENCE, Call, ended_by
-from controller.api.kserve.rest_messages import JSON_LENGTH, Encoding, as_json, read_request, write_response
+from controller.api.kserve.rest_messages import (
+    JSON_LENGTH,
+    Encoding,
+    as_json,
+    json_bytes_of,
+    read_request,
+    write_response,
+)
 from controller.api.kserve.whisper import whisper_call
 from controller.api.openai.routes import patience_of
 from controller.core.request import Task
@@ -142,11 +149,9 @@ async def _receive(call: Call, request: web.Request) -> tuple[Any, Encoding]:
     with intake.uploading(tenant):
         body = await read_whole(request, policy, policy.grpc.max_message, hold)
     call.record.uploaded()
-    read = partial(read_request, body, request.headers.get(JSON_LENGTH))
-    is_quick = JSON_LENGTH in request.headers or len(body) <= _MAX_JSON_BYTES_ON_LOOP
-    message, encoding = read() if is_quick else await asyncio.to_thread(read)
-    message.model_name, message.model_version = (
-        request.match_info["name"],
-        request.match_info.get("version", ""),
-    )
+    json_bytes = json_bytes_of(body, request.headers.get(JSON_LENGTH))
+    read = partial(read_request, body, json_bytes)
+    message, encoding = read() if json_bytes <= _MAX_JSON_BYTES_ON_LOOP else await asyncio.to_thread(read)
+    message.model_name = request.match_info["name"]
+    message.model_version = request.match_info.get("version", "")
     return message, encoding

@@ -69,9 +69,9 @@ class Encoding:
         return self._stated.get(output, self._usual) is True
 
 
-def read_request(body: bytearray, json_length: str | None) -> tuple[Any, Encoding]:
+def read_request(body: bytearray, json_bytes: int) -> tuple[Any, Encoding]:
     """A ModelInferRequest, with no model's name yet. Triton is left to judge shapes and names."""
-    start = _json_bytes(body, json_length)
+    start = json_bytes
     try:
         given = _Request.model_validate_json(body[:start])
     except ValidationError as errors:
@@ -138,7 +138,7 @@ def _value_as_json(field: Any, value: Any) -> Any:
     return as_json(value) if field.message_type else value
 
 
-def _json_bytes(body: bytearray, stated: str | None) -> int:
+def json_bytes_of(body: bytearray, stated: str | None) -> int:
     if stated is not None and not (stated.isdecimal() and len(stated) < 20 and 0 < int(stated) <= len(body)):
         raise InvalidRequestError(f"{JSON_LENGTH} must be the length of the JSON that starts the body.")
     length = len(body) if stated is None else int(stated)
