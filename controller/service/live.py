@@ -267,8 +267,16 @@ class LiveSession:
         self.items.queue_all()
         if self._listener.in_turn:
             self._stop(self._listener.take(), time.monotonic())
-        elif self._listener.unclaimed_samples:
+        elif self._listener.unclaimed_samples and not self._holds_a_quiet_room():
             self._commit(self._listener.take(), time.monotonic())
+
+    def _holds_a_quiet_room(self) -> bool:
+        """Or every idle session would cost a drain a window."""
+        count, rate_hz = self._listener.unclaimed_samples, self._encoding.rate_hz
+        if self._kept_samples or count < _SILENCE_BLOCK_S * rate_hz:
+            return False
+        samples = for_whisper(self._listener.held(0, count), rate_hz)
+        return not speech.speaking(samples, self._policy.current.audio.speech_margin_db).any()
 
     async def _drop_old_silence(self) -> None:
         """A client that commits for itself may stream a quiet room for hours before it does."""

@@ -43,6 +43,17 @@ async def test_a_quiet_room_does_not_fill_the_buffer_of_a_client_that_commits():
     assert not caller.seen("error")
 
 
+@pytest.mark.parametrize("count", [0, 1])
+async def test_a_drain_sends_an_uncommitted_quiet_room_only_if_a_word_was_said_in_it(count):
+    async with served(FakeBackend(tone_model())) as app, calling(app.sdk, turn_detection=None) as caller:
+        await caller.send(pcm(noise(12 * RATE_HZ / 16_000, -60), *[words(1)] * count))
+        await caller.update()
+        draining = asyncio.create_task(app.dispatcher.drain(60))
+        assert await caller.until_closed() == (1001, "server_stopping")
+        await draining
+    assert [each["transcript"] for each in caller.seen("completed")] == [script(1)] * count
+
+
 async def test_logprobs_come_with_json_streams_and_live_text_only_if_asked_for():
     def scores(entries):
         return [(each.token.strip(), bytes(map(int, each.bytes)).strip(), each.logprob) for each in entries]

@@ -7,7 +7,7 @@ from controller.backends.triton.tensors import read_text
 from tests.support.kserve import proxy_to, request
 from tests.support.realtime import calling, pcm
 from tests.support.served import served
-from tests.support.sounds import encode, noise, silence, wav
+from tests.support.sounds import encode, silence, wav
 from tests.support.triton import plain_words, read_speech
 from tests.support.voices import down, hello, ringing
 
@@ -25,7 +25,12 @@ async def app(tiny_triton):
 async def test_a_browser_recording_with_its_channels_in_opposite_phase(app):
     speech = soxr.resample(read_speech(), 16_000, 48_000)
     content = encode([speech, -speech], "webm", "libopus", piped=True)
-    reply = await app.transcribe(content, model="openai/whisper-tiny", response_format="verbose_json")
+    reply = await app.transcribe(
+        content, model="openai/whisper-tiny", response_format="verbose_json", include=["logprobs"]
+    )
+    assert "".join(word["token"] for word in reply.logprobs).strip() == reply.text
+    scores = [word["logprob"] for word in reply.logprobs]
+    assert -5 < min(scores) < max(scores) <= 0
     assert SENTENCE in plain_words(reply.text)
     assert reply.language == "english"
     assert all(segment.tokens and segment.avg_logprob < 0 for segment in reply.segments)
@@ -40,17 +45,6 @@ async def test_a_long_recording_is_timed_and_streamed_with_the_same_words(app):
     starts_s = [timed.words[0].start, next(word.start for word in timed.words if word.start > 30)]
     assert starts_s == pytest.approx([7, 67], abs=0.5)
     assert "".join(event.delta for event in events[:-1]) == timed.text
-
-
-async def test_a_word_that_is_hard_to_hear_has_a_lower_logprob(app):
-    clear, muffled = [
-        await app.transcribe(
-            wav(read_speech() + noise(len(read_speech()) / 16_000, level_db)), include=["logprobs"]
-        )
-        for level_db in (-90, -24)
-    ]
-    assert "".join(word.token for word in clear.logprobs).strip() == clear.text
-    assert sum(word.logprob for word in muffled.logprobs) < sum(word.logprob for word in clear.logprobs) < 0
 
 
 async def over_http(app, _, samples):

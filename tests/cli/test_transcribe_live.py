@@ -91,6 +91,18 @@ async def test_ctrl_c_after_the_audio_has_ended_still_waits_for_the_text(tmp_pat
     assert capsys.readouterr() == (script(1) + "\n", "")
 
 
+async def test_a_daemon_that_stops_in_mid_stream_is_a_failure_with_its_reason(tmp_path, capsys):
+    file = tmp_path / "talk.wav"
+    file.write_bytes(sounds.wav(sounds.silence(20)))
+    async with served(FakeBackend(tone_model())) as app:
+        request = Request(f"http://127.0.0.1:{app.port}", {}, {}, wants_json=False)
+        command = asyncio.create_task(transcribe_live(request, str(file), None))
+        await until(lambda: app.services.live_sessions)
+        await app.dispatcher.drain(60)
+        assert await command == 1
+    assert "closed early (server_stopping)" in capsys.readouterr().err
+
+
 async def test_a_piped_wav_keeps_its_own_rate_and_an_utterance_that_fails_is_named():
     def respond(query):
         if len(backend.queries) == 1:

@@ -42,6 +42,9 @@ PACKAGES = {
 # Or they would call their makers.
 OFFLINE = os.environ | {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 OFFLINE["OPENAI_API_KEY"] = "unused"  # for the Agents SDK's voice, which is given nothing to say
+# The speech starts after this pause. LiveKit replaces its socket at the first transcript past ten minutes,
+# and drops whatever it has sent of the next utterance.
+HELLO_SAMPLES = 13_000
 PIPECAT_UPLOADS = (("OpenAIRealtimeSTT", "OpenAISTT"), ("ws:", "http:"), ("/realtime", ""))
 
 
@@ -145,7 +148,7 @@ class Speaker:
     def hear(self, *, speech, then_quiet_s):
         """The words that the program printed meanwhile."""
         if speech:
-            self.play(soxr.resample(read_speech(), 16_000, RATE_HZ))
+            self.play(soxr.resample(read_speech()[HELLO_SAMPLES:], 16_000, RATE_HZ))
         self.play(np.zeros(round(then_quiet_s * RATE_HZ), np.float32))
         lines = re.findall(r"^heard (.*)", self._printed.read_text(), re.M)
         new, self._seen = lines[self._seen :], len(lines)
@@ -201,7 +204,7 @@ def test_a_voice_framework_hears_speech_across_a_quiet_spell_and_a_restart(conve
     print(heard)
     assert heard["in the quiet"] == heard["in the restart"] == ""
     for step in ("at first", "after the quiet", "after the restart"):
-        assert jiwer.wer(HELLO_WORDS, heard[step]) < 0.2, (step, heard[step])  # they cut it in their own ways
+        assert jiwer.wer(HELLO_WORDS.removeprefix("hello "), heard[step]) < 0.1, step
 
 
 @pytest.fixture

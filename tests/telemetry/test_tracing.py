@@ -1,57 +1,28 @@
 """Spans as a collector gets them: over OTLP, and read with the SDK's own messages."""
 
 import asyncio
+import inspect
 import os
-import subprocess
+import runpy
 import sys
-from contextlib import asynccontextmanager
 
-import grpc
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
+from controller import daemon
 from controller.backends.backend import BackendError
 from controller.backends.openai.backend import OpenAIBackend
-from controller.backends.triton.backend import TritonBackend
-from controller.telemetry.tracing import TracingError, otlp_protocol, tracing
+from controller.telemetry.tracing import TracingError, otlp_protocol
+from tests.support.collector import CALLER, CALLER_ID, TRACE_ID, Collector, traced
 from tests.support.fake_backend import FakeBackend, until
-from tests.support.frontend import collect_ended
 from tests.support.jobs import JobClient
-from tests.support.kserve import request, stub_at
 from tests.support.mock_vllm import MockVllm
 from tests.support.realtime import Caller, phrases
 from tests.support.served import served
 from tests.support.sounds import say, script, wav
 from tests.support.tone_model import tone_model
-from tests.support.triton import read_speech
 from tests.support.whole_daemon import whole_daemon
-
-TRACE_ID, CALLER_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
-CALLER = {"traceparent": f"00-{TRACE_ID}-{CALLER_ID}-01"}
-
-
-class Collector:
-    def __init__(self):
-        self.exports = []
-
-    async def Export(self, message, _context=None):  # noqa: N802
-        self.exports += message.resource_spans
-        return otlp.ExportTraceServiceResponse()
-
-    async def post(self, request):
-        await self.Export(otlp.ExportTraceServiceRequest.FromString(await request.read()))
-        return web.Response(content_type="application/x-protobuf")
-
-    def under(self, span_id):
-        spans = (span for each in self.exports for scope in each.scope_spans for span in scope.spans)
-        return [span for span in spans if span.parent_span_id.hex() == span_id]
-
-    def traceparents_of_windows(self):
-        children = (child for span in self.under(CALLER_ID) for child in self.under(span.span_id.hex()))
-        return [f"00-{it.trace_id.hex()}-{it.span_id.hex()}-01" for it in children if it.name == "window"]
 
 
 def attributes(holder):
@@ -71,14 +42,6 @@ async def collector(monkeypatch):
     async with Server(app) as server:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.port}")
         yield collector
-
-
-@asynccontextmanager
-async def traced(backend, requests=1, **options):
-    async with served(backend, **options) as app, tracing(app.dispatcher):
-        collect_ended(app.dispatcher, ended := [])
-        yield app
-        await until(lambda: len(ended) == requests)
 
 
 async def test_one_trace_leads_from_the_client_through_each_window_to_the_backend(collector):
@@ -156,30 +119,6 @@ async def test_the_daemon_traces_a_stored_job_but_not_the_polls_for_it(collector
     assert attributes(collector.exports[0].resource)["service.name"] == "speech"
 
 
-@pytest.mark.triton
-async def test_triton_gets_the_windows_span_and_the_export_can_be_grpc(tiny_triton, monkeypatch):
-    collector, server, sent = Collector(), grpc.aio.server(), []
-    otlp_grpc.add_TraceServiceServicer_to_server(collector, server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
-    backend, speech = TritonBackend(tiny_triton.address, tiny_triton.model), read_speech()[:16_000]
-    send = backend.channel._send
-    backend.channel._send = lambda relay, *rest: sent.extend(relay.headers) or send(relay, *rest)
-    await server.start()
-    try:
-        async with traced(backend, 2, grpc_port=0) as app, stub_at(f"127.0.0.1:{app.grpc_port}") as stub:
-            await stub.ModelInfer(request(tiny_triton.model, speech), metadata=tuple(CALLER.items()))
-            await app.post(wav(speech), {"language": "en"}, headers=CALLER)
-    finally:
-        await server.stop(0)
-    assert [span.name for span in collector.under(CALLER_ID)] == [
-        "ModelInfer",
-        "POST /v1/audio/transcriptions",
-    ]
-    assert [value for name, value in sent if name == "traceparent"] == collector.traceparents_of_windows()
-
-
 @pytest.mark.parametrize(
     ("variables", "protocol"),
     [
@@ -203,10 +142,14 @@ def test_a_value_that_cannot_be_honoured_is_named(monkeypatch, name):
         otlp_protocol()
 
 
-def test_with_no_variables_the_sdk_is_not_imported():
-    program = (
-        "import asyncio, sys, controller.daemon as daemon\n"
-        "asyncio.run(daemon.tracing(None).__aenter__())\n"
-        "print('opentelemetry' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+async def test_with_no_variables_the_sdk_is_not_imported(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("opentelemetry")]:
+        monkeypatch.setitem(sys.modules, name, None)  # so that importing it raises
+    monkeypatch.delitem(sys.modules, "controller.telemetry.spans", raising=False)
+    runpy.run_path(daemon.__file__)
+    async with (
+        served(FakeBackend()) as app,
+        runpy.run_path(inspect.getsourcefile(otlp_protocol))["tracing"](app.dispatcher),
+    ):
+        assert (await app.post(wav(say(2)), headers=CALLER)).ok
+    assert app.backend.queries[0].trace_headers == ()

@@ -26,7 +26,7 @@ from controller.service.services import Services
 
 _PREFIX = "ek_shortcue_"  # OpenAI's browser SDKs insist on ek_
 _LEAST_LIFE_S, _USUAL_LIFE_S, _MOST_LIFE_S = 10, 600, 7200  # as at OpenAI
-_MAX_SECRETS = 10_000  # of one tenant, unexpired
+_MAX_SECRETS = 2000  # of one tenant, unexpired
 _MAX_BODY_BYTES = 2**14
 
 

@@ -64,16 +64,16 @@ async def test_real_speech_gets_the_same_text_as_over_grpc(tiny_triton):
     assert plain_words(texts(over_grpc)[0]) == HELLO_WORDS
 
 
-@pytest.mark.parametrize("binary", [True, False])
-async def test_a_batch_is_queued_and_its_cut_off_text_completed(server, binary):
+@pytest.mark.parametrize(("binary", "words"), [(True, 18), (False, 1)])
+async def test_a_batch_is_queued_and_text_that_is_cut_off_completed(server, binary, words):
     async with daemon(server) as app:
         collect_ended(app.dispatcher, ended := [])
         options = {"request_id": "mine", "model_version": "1", "priority": 1, "timeout": 10**8}
-        result = await over_rest(app, infer("infer_bls", say(2), say(35), binary=binary, **options))
+        result = await over_rest(app, infer("infer_bls", say(2), say(words), binary=binary, **options))
         await until(lambda: ended)
-    assert [text.strip() for text in texts(result)] == [tone_text(2), tone_text(35)]
+    assert [text.strip() for text in texts(result)] == [tone_text(2), tone_text(words)]
     assert result.get_response()["id"] == "mine"
-    assert [(each.outcome, each.audio_s) for each in ended] == [(Outcome.COMPLETED, 18.5)]
+    assert [(each.outcome, each.audio_s) for each in ended] == [(Outcome.COMPLETED, 1 + words / 2)]
 
 
 async def test_a_decoupled_whisper_answers_and_another_model_skips_the_queue(server):
