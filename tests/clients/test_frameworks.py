@@ -15,6 +15,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,12 +108,23 @@ def free_port():
 
 
 class Daemon(ExitStack):
-    """`scripts/serve`. With `keeps_port_open`, this process holds its socket, as systemd would."""
+    """`scripts/serve`. With `keeps_port_open`, this process holds its socket, as a supervisor would.
+
+    Each daemon then starts before the last one stops, since a busy machine can outlast LiveKit's patience.
+    """
 
     def __init__(self, triton, folder, *, keeps_port_open=False):
         super().__init__()
-        self.port, self._log = free_port(), folder / "daemon.log"
-        self._command = [ROOT / "scripts/serve", "--triton", triton.address, "--port", str(self.port)]
+        self.port, self._overlaps = free_port(), keeps_port_open
+        self._logs = (folder / f"daemon-{number}.log" for number in count())
+        self._command = [
+            ROOT / "scripts/serve",
+            "--triton",
+            triton.address,
+            "--port",
+            str(self.port),
+            "--no-jobs",
+        ]
         self._options = {"env": OFFLINE | {"XDG_STATE_HOME": str(folder)}}
         if keeps_port_open:
             self._options["stdin"] = self.enter_context(socket.create_server(("127.0.0.1", self.port)))
@@ -120,9 +132,11 @@ class Daemon(ExitStack):
         self._process = self.enter_context(ExitStack())
 
     def restart(self):
-        self._process.close()
-        self._process.enter_context(running(self._command, self._log, **self._options))
-        wait_until(lambda: "listening on" in self._log.read_text(), self._log)
+        with self._process.pop_all() as last:
+            if not self._overlaps:
+                last.close()
+            self._process.enter_context(running(self._command, log := next(self._logs), **self._options))
+            wait_until(lambda: "listening on" in log.read_text(), log)
 
 
 class Speaker:
@@ -188,7 +202,7 @@ def conversations(tiny_triton, tmp_path_factory):
             "at first": talk,
             "in the quiet": lambda: keep_quiet(QUIET_S),
             "after the quiet": talk,
-            "in the restart": lambda: keep_quiet(30),
+            "in the restart": lambda: keep_quiet(60),
             "after the restart": talk,
         }.items():
             hearing = begin()
