@@ -10,8 +10,9 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from controller.api.connections import passed_sockets
 from controller.audio.processes import reuse_freed_buffers
 from controller.backends.backend import AddressError, UnsuitableModelError
 from controller.backends.embedded import (
@@ -30,6 +31,7 @@ from controller.policy import PolicyError, find_policy, load_policy
 from controller.service.discovery import Discovery
 from controller.service.live_policy import FileWatch, watch_certificates, watch_policy
 from controller.telemetry.log import REQUEST_LOGGER, relay
+from controller.telemetry.tracing import TracingError, otlp_protocol
 from controller.tls import Tls, TlsError, TlsFiles
 
 log = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ def run(options: ServeOptions) -> None:
     _prepare_process()
     with (
         ExitStack() as logs,
-        failing_on(AddressError, PolicyError, TlsError, UnsuitableModelError),
+        failing_on(AddressError, PolicyError, TlsError, TracingError, UnsuitableModelError),
         failing_on(EmbeddedTritonError, FolderError, code=ExitCode.FAILED),
     ):
         process = _Process(options)
@@ -72,6 +74,13 @@ class _Process:
     def __init__(self, options: ServeOptions) -> None:
         """Checks all that it was given, before a model is downloaded and loaded and not minutes after."""
         _check_combination(options)
+        otlp_protocol()
+        try:
+            self._passed = passed_sockets()
+        except OSError as error:
+            fail(f"Cannot use the sockets in LISTEN_FDS: {error}.")
+        if self._passed:
+            options = replace(options, host=self._passed[0].getsockname()[0], port=0)
         self._options = options
         self._policy = load_policy(options.policy)
         file = None if options.policy is None else find_policy(options.policy)
@@ -108,6 +117,7 @@ class _Process:
             tls=self._api_tls,
             keys=self._keys,
             takes_jobs=options.takes_jobs,
+            passed=self._passed,
         ) as daemon:
             watches = [
                 watch_policy(daemon.services.policy, self._policy_file),

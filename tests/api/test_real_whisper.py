@@ -25,7 +25,12 @@ async def app(tiny_triton):
 async def test_a_browser_recording_with_its_channels_in_opposite_phase(app):
     speech = soxr.resample(read_speech(), 16_000, 48_000)
     content = encode([speech, -speech], "webm", "libopus", piped=True)
-    reply = await app.transcribe(content, model="openai/whisper-tiny", response_format="verbose_json")
+    reply = await app.transcribe(
+        content, model="openai/whisper-tiny", response_format="verbose_json", include=["logprobs"]
+    )
+    assert "".join(word["token"] for word in reply.logprobs).strip() == reply.text
+    scores = [word["logprob"] for word in reply.logprobs]
+    assert -5 < min(scores) < max(scores) <= 0
     assert SENTENCE in plain_words(reply.text)
     assert reply.language == "english"
     assert all(segment.tokens and segment.avg_logprob < 0 for segment in reply.segments)
