@@ -136,12 +136,12 @@ def _glance(status: _Json) -> Table:
     kappas = ", ".join(f"{language} {kappa:.2f}" for language, kappa in status["kappa"].items())
     rows = {
         "Model": f"{status['model']}, in {status['mode']} mode",
-        "Engines": f"load {load}, {in_flight} in flight, capacity {status['capacity_per_s']:.1f} windows/s",
+        "Engines": f"load {load}, {in_flight} in flight, capacity {_capacity(status)}",
         "Queue": f"{status['queued_requests']} waiting with {_seconds(status['queued_audio_s'])} of audio, "
         f"{_seconds(status['backlog_s'])} to clear, longest wait {_seconds(status['oldest_wait_s'])}",
         "Regime": f"{status['arrival_rate_per_s']:.1f} requests/s with {_seconds(status['mean_audio_s'])} "
         f"of audio each, for {_seconds(status['regime_age_s'])}",
-        "Order": f"{status['order']}. {status['order_reason']}",
+        "Order": f"{status['order']}, with {status['fill']} fill. {status['order_reason']}",
         "Kappa": kappas or "-",
     }
     if (jobs := status.get("jobs")) and jobs["stored"]:
@@ -153,6 +153,15 @@ def _glance(status: _Json) -> Table:
     for name, value in rows.items():
         grid.add_row(_text(name, "bold"), _text(value))
     return grid
+
+
+def _capacity(status: _Json) -> str:
+    least, most = status["capacity_range_per_s"]
+    if most is None:
+        doubt = f"at least {least:.1f}" if least else "a guess so far"
+    else:
+        doubt = f"{least:.1f} to {most:.1f}"
+    return f"{status['capacity_per_s']:.1f} windows/s ({doubt})"
 
 
 def _shadow(shadow: _Json) -> Iterator[RenderableType]:

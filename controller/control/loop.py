@@ -84,7 +84,8 @@ class ControlLoop:
         if after is before:
             return None
         seen, reason = self.observer.observe(now), f"it no longer allows {before}"
-        return self._note(Decision(now, Cause.POLICY, "the policy changed", seen, {}, before, after, reason))
+        trigger = Trigger(Cause.POLICY, "the policy changed")
+        return self._note(Decision(now, *trigger, seen, {}, before, after, reason, self._scheduler.fill))
 
     def poll(self, now: float) -> Snapshot | None:
         """A snapshot for the planner, if one is called for. There is never more than one out."""

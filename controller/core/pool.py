@@ -54,6 +54,12 @@ class Pool:
         """Windows of the recent size that the replicas can serve."""
         return sum(1 / replica.window_cost_s for replica in self.replicas if replica.up)
 
+    @property
+    def capacity_range_per_s(self) -> tuple[float, float]:
+        """Replicas are alike, so their errors are too, and add up. The upper end may be infinite."""
+        ranges = [replica.capacity_range_per_s for replica in self.replicas if replica.up]
+        return sum(low for low, _ in ranges), sum(high for _, high in ranges)
+
     def with_room(self, now: float, avoided: Collection[Replica] = ()) -> list[int]:
         """The replicas that may take a window. The first would soonest be through its own and one more."""
         reserved, busy_s = self._reserved.values(), {}

@@ -68,10 +68,13 @@ class ControlTask:
             order: "/".join(f"{part:.2f}" for part in score) for order, score in decision.scores.items()
         }
         log.info(
-            "order %s: %s; %s. rate=%.1f/s mean_audio=%.1fs queued=%d backlog=%.1fs scores: %s",
+            "order %s: %s; %s. fill=%s capacity=%.1f..%.1f/s rate=%.1f/s mean_audio=%.1fs queued=%d "
+            "backlog=%.1fs scores: %s",
             f"{decision.before} -> {decision.after}" if switched else f"stays {decision.after}",
             decision.trigger,
             decision.reason,
+            decision.fill,
+            *self._scheduler.pool.capacity_range_per_s,
             seen.arrival_rate_per_s,
             seen.mean_audio_s,
             seen.queued_requests,

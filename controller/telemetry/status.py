@@ -251,6 +251,7 @@ class Status:
         return {
             "load": load_of(scheduler, now),
             "capacity_per_s": scheduler.pool.capacity_per_s,
+            "capacity_range_per_s": scheduler.pool.capacity_range_per_s,
             "overloaded_s": scheduler.demand.overloaded_s(now),
             "in_flight": sum(len(replica.running) for replica in scheduler.replicas),
             "in_flight_limit": sum(replica.limit for replica in scheduler.replicas),
@@ -278,6 +279,7 @@ class Status:
         newest = islice(reversed(loop.decisions), _DECISIONS_SHOWN)
         return {
             "order": scheduler.order,
+            "fill": scheduler.fill,
             "order_reason": explain_order(scheduler, loop.last_switches),
             "adaptive": scheduler.settings.pinned_order is None,
             "switches": loop.switches.total(),
@@ -323,5 +325,6 @@ def _replica(endpoint: Endpoint) -> Json:
         "in_flight": len(replica.running),
         "in_flight_limit": replica.limit,
         "fitted": replica.fitted,
+        "capacity_range_per_s": replica.capacity_range_per_s,
         "latency_model": asdict(replica.model),
     }

@@ -42,10 +42,11 @@ async def test_it_shows_the_state_and_names_stay_text(tmp_path, monkeypatch):
     assert (shown.exit_code, lines[0]) == (0, "The objectives hold")
     assert {
         f"{NAME} holds 100% 0 95% of all requests within 1h",
-        "Order hrrn. The policy pins it.",
+        "Order hrrn, with normal fill. The policy pins it.",
         f"{NAME}, on time 80% 99%",
         f"{NAME} 1 2 1 0",
     } <= set(lines)
+    assert "windows/s (a guess so far)" in shown.stdout
     assert r"a \x1b[2J\x9b1m\u202e b" in shown.stdout
     assert json.loads(raw.stdout)["queued_requests"] == 2
     assert [each.exit_code for each in (keyless, wrong, elsewhere, gone)] == [1, 1, 1, 4]

@@ -94,6 +94,8 @@ async def test_every_request_is_counted_once_wherever_it_is_refused(tmp_path):
     assert during["backlog_seconds",] > after["backlog_seconds",] == 0
     assert during["queued_audio_seconds",] > after["queued_audio_seconds",] == 0
     assert nonzero(after, "order") == {("sjf",): 1}
+    assert nonzero(after, "fill") == {("normal",): 1}
+    assert [after["capacity_bound_windows_per_second", end] for end in ("lower", "upper")] == [0, math.inf]
 
 
 async def test_series_follow_reloads_and_replicas(tmp_path):

@@ -9,6 +9,11 @@ const ORDERS = {
   hrrn: "short first, aged by waiting",
   deadline: "by the objectives’ deadlines",
 };
+const FILLS = {
+  low: "low: more room kept for tight work",
+  normal: "normal",
+  high: "high: throughput first",
+};
 const HOLDS = {
   true: { tone: "good", word: "✓ holds" },
   false: { tone: "bad", word: "✕ missed" },
@@ -64,17 +69,22 @@ function objective(each) {
 function engines(status) {
   const up = status.replicas.filter((replica) => replica.up);
   const limit = up.reduce((sum, replica) => sum + replica.in_flight_limit, 0);
-  const guessed = up.some((replica) => !replica.fitted);
   const limited = status.mode === "enforce";
   return [
     figure(percent(status.load), "load", meter(status.load ?? 0)),
     facts([
       ["In flight", limited ? `${number(status.in_flight)} of ${number(limit)}` : number(status.in_flight)],
-      ["Capacity", `${number(status.capacity_per_s, 1)} windows/s${guessed ? ", a guess so far" : ""}`],
+      ["Capacity", capacity(status)],
       ["Replicas up", `${up.length} of ${status.replicas.length}`],
       ["Live sessions", number(status.live_sessions)],
     ]),
   ];
+}
+
+function capacity({ capacity_per_s: usual, capacity_range_per_s: [least, most] }) {
+  const open = least ? `at least ${number(least, 1)}` : "a guess so far";
+  const doubt = most == null ? open : `${number(least, 1)} to ${number(most, 1)}`;
+  return `${number(usual, 1)} windows/s (${doubt})`;
 }
 
 function queue(status) {
@@ -94,6 +104,7 @@ function order(status) {
   const last = status.history.switches.at(-1);
   return [
     figure(status.order, ORDERS[status.order]),
+    facts([["Fill", FILLS[status.fill]]]),
     html("p", { class: "reason" }, status.order_reason),
     last && html("p", { class: "note" }, `Since ${clock(last.time)}, switch ${last.number}`),
   ];

@@ -71,6 +71,7 @@ CATALOG = {
     "arrival_rate_per_second": _gauge("Over about 10 s, those that found no room included."),
     "duration_drift_ratio": _gauge("Mean audio length in the present regime over that in the one before."),
     "capacity_windows_per_second": _gauge("What the replicas that are up can serve, as learned."),
+    "capacity_bound_windows_per_second": _gauge("Its `lower` and `upper` bound, which may be +Inf.", "bound"),
     "load_ratio": _gauge("Work offered over capacity. Above 1 the queue grows."),
     "utilisation_ratio": _gauge("Windows in flight over the limit. It can pass 1 in observe mode."),
     "overloaded_seconds": _gauge("How long arrivals have outrun capacity. 0 until that has lasted."),
@@ -83,6 +84,7 @@ CATALOG = {
         "Predicted time to serve all that waits. Jobs add only their lateness. Scale on this."
     ),
     "order": _gauge("1 for the order in force.", "order"),
+    "fill": _gauge("1 for the fill in force.", "fill"),
     "order_switches_total": _counter("Switches to each order, by what set them off.", "order", "reason"),
     "kappa": _gauge("Tokens per second of audio, as learned.", "language", "task"),
     # Replicas

@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from controller.control.loop import ControlLoop
 from controller.control.regimes import Cause
+from controller.core.fill import Fill
 from controller.core.orders import OrderName
 from controller.core.replicas import Fault
 from controller.core.request import Attributes, Outcome
@@ -174,6 +175,7 @@ class Metrics:
 
     def _queue(self, now: float) -> dict[str, Reading]:
         scheduler, seen = self._services.dispatcher.scheduler, self._loop.observer.observe(now)
+        least_per_s, most_per_s = scheduler.pool.capacity_range_per_s
         return {
             "objective_attainment_ratio": recent_attainment(
                 self._traffic, scheduler.settings.objectives, now
@@ -181,6 +183,7 @@ class Metrics:
             "arrival_rate_per_second": scheduler.demand.rate_per_s(now),
             "duration_drift_ratio": seen.duration_drift,
             "capacity_windows_per_second": scheduler.pool.capacity_per_s,
+            "capacity_bound_windows_per_second": {"lower": least_per_s, "upper": most_per_s},
             "load_ratio": scheduler.demand.load(now),
             "overloaded_seconds": scheduler.demand.overloaded_s(now),
             "open_requests": scheduler.open_requests,
@@ -190,6 +193,7 @@ class Metrics:
             "backlog_seconds": max(0.0, seen.backlog_s - self._jobs.runner.backlog_s)
             + self._jobs.forecast.lateness_s,
             "order": {order: order is scheduler.order for order in OrderName},
+            "fill": {fill: fill is scheduler.fill for fill in Fill},
             "order_switches_total": {key: self._loop.switches[key] for key in product(OrderName, Cause)},
             "kappa": {
                 (language or "pooled", task): kappa

@@ -1,5 +1,6 @@
 """The page in headless Chromium, against the whole daemon with its real planner."""
 
+import math
 import shutil
 from contextlib import asynccontextmanager
 
@@ -9,6 +10,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from playwright.async_api import async_playwright, expect
 
+from controller.core.fill import Fill
+from controller.core.replicas import Replica
 from controller.telemetry.shadow import Shadow
 from tests.support.observed import KEY, observed, shadow_report
 
@@ -127,8 +130,15 @@ async def test_it_says_when_the_daemon_is_gone_and_recovers_with_the_next(page, 
     await expect(page.locator("#detail")).to_contain_text("What is below is from")
 
     monkeypatch.setattr(Shadow, "as_json", lambda _: shadow_report(OBJECTIVE))
-    async with observed(tmp_path, port=int(seen.daemon.url.rpartition(":")[2]), mode="observe"):
+    async with observed(tmp_path, port=int(seen.daemon.url.rpartition(":")[2]), mode="observe") as seen:
         await expect(page.locator("#headline")).to_have_text("Idle")
+        await expect(page.locator("#engines")).to_contain_text("(a guess so far)")
+        monkeypatch.setattr(Replica, "capacity_range_per_s", (8.0, math.inf))
+        await expect(page.locator("#engines")).to_contain_text("(at least 8.0)")
+        monkeypatch.setattr(Replica, "capacity_range_per_s", (8.0, 12.5))
+        seen.daemon.dispatcher.scheduler.fill = Fill.LOW
+        await expect(page.locator("#engines")).to_contain_text("(8.0 to 12.5)")
+        await expect(page.locator("#order dd")).to_contain_text("low")
         rows = page.locator("#shadow tbody tr")
         await expect(rows.nth(1).get_by_role("cell")).to_have_text(["6.0 s", "1.5 s"])
         await expect(rows.nth(3).locator("*")).to_have_text(
