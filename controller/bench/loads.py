@@ -48,8 +48,9 @@ class Load:
     columns: str | None = None
     is_fitted: bool = False  # the scenario file is not the user's, and `fit` writes it
 
-    def read(self) -> Scenario:
-        columns = Columns.parse(self.columns)
+    def read(self, columns: Columns | None = None) -> Scenario:
+        """`columns` learns what was used of the files."""
+        columns = columns or Columns.parse(self.columns)
         return changed_scenario(self.scenario, self.policy, self.rate, self.durations, self.arrivals, columns)
 
     def draw(self) -> Workload:

@@ -11,10 +11,10 @@ import numpy as np
 from controller.capacity.engine_fit import LEAST_WINDOWS, TracedEngine, fit_engine
 from controller.capacity.replay import Replay, observed
 from controller.capacity.scenario import load_engine
-from controller.capacity.summary import Result, objectives_json
+from controller.capacity.summary import Result, objectives_json, uncovered
 from controller.core.request import REFUSALS, WINDOW_AUDIO_S
 from controller.core.settings import Settings
-from controller.core.slo import BUILT_IN_OBJECTIVES, Objective
+from controller.core.slo import Objective
 from controller.policy.document import ready_files
 from controller.policy.problems import unusable
 from controller.simulation.driver import reply_times
@@ -93,6 +93,7 @@ class CapacityPlan:
                 name: getattr(self, name) for name in ("requests", "span_s", "audio_s", "simulated_requests")
             },
             "columns": self.columns.used,
+            "rows": self.columns.rows.as_json(),
             "modelled_engine": {"source": self.engine_source, **asdict(self.engine)},
             "recorded": self.recorded and _summary_json(self.recorded_replicas, self.recorded),
             "needs": [
@@ -154,7 +155,12 @@ def make_plan(
         recorded=recorded,
         needs=needs,
         hopeless=hopeless,
-        cautions=[*_about_counts(needs, hopeless), *cautions, *_thinly_covered(alone, settings)],
+        cautions=[
+            *_about_counts(needs, hopeless),
+            *cautions,
+            *uncovered(alone.objectives, columns),
+            *_thinly_covered(alone),
+        ],
     )
 
 
@@ -238,9 +244,6 @@ def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, l
             f"{share:.0%} of the trace's requests were refused. They are replayed, and so is each retry, "
             "so the counts may be too high."
         )
-    if tick_s := reshaping.coarse_tick_s(requests):
-        requests = reshaping.spread_within(requests, tick_s)
-        cautions.append(f"Times are rounded to {tick_s:g} s, so arrivals were spread at random within that.")
     most = max(_LEAST_SAMPLE, round(most_windows / np.ceil(requests["audio_s"] / WINDOW_AUDIO_S).mean()))
     if len(requests) > most:
         requests = reshaping.busiest(requests, most)
@@ -295,12 +298,10 @@ def _hopeless(replay: Replay, alone: Result) -> Iterator[tuple[str, str]]:
         )
 
 
-def _thinly_covered(result: Result, settings: Settings) -> Iterator[str]:
+def _thinly_covered(result: Result) -> Iterator[str]:
     thin = []
     for each in result.objectives:
         name, requests = each.objective.name, round(each.requests / result.runs)
-        if not requests and settings.objectives != BUILT_IN_OBJECTIVES:
-            yield f"Objective {name!r} covers no request in the trace."
         if 0 < requests * each.objective.allowed_miss_share < _LEAST_MISSES_ALLOWED:
             thin.append(f"{name!r} covers {requests:,}")
     if thin:

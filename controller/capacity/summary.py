@@ -6,13 +6,14 @@ Latencies are those of completed requests, so read them beside `refused`.
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
 
 from controller.core.request import Outcome, Request
-from controller.core.slo import Attainment, Objective
+from controller.core.slo import BUILT_IN_OBJECTIVES, Attainment, Objective
+from controller.traces.reading import Columns
 
 _PERIOD_S = 30.0
 
@@ -49,6 +50,22 @@ def objectives_json(attainments: Sequence[Attainment], runs: int = 1) -> dict[st
         }
         for each in attainments
     }
+
+
+def uncovered(attainments: Sequence[Attainment], columns: Columns) -> Iterator[str]:
+    """Says which of a policy's own objectives judge nothing, and what may have been left unread."""
+    idle = [it.objective for it in attainments if not it.requests and it.objective not in BUILT_IN_OBJECTIVES]
+    if len(idle) == len(attainments):
+        yield "No objective covers any request, so none can be missed."
+    else:
+        yield from (f"Objective {each.name!r} covers no request." for each in idle)
+    matched = {
+        "tenant": any(each.match.tenant for each in idle),
+        "class": any(each.match.request_class for each in idle),
+        "language": any(each.match.language for each in idle),
+    }
+    if hint := columns.hint(role for role, is_matched in matched.items() if is_matched):
+        yield hint
 
 
 def summarise(

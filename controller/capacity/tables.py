@@ -32,6 +32,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 def print_summaries(title: str, summaries: Mapping[str, Summary]) -> None:
     """Percentages beside a time are changes from the first row."""
     first = next(iter(summaries.values()))
+    is_judged = any(each.requests for each in first.objectives)
     header = ("", "P50 s", "P90 s", "P99 s", "max s", "first\ntoken s", "done\n/s", "missed", "periods\nheld")
     rows = [
         (
@@ -42,8 +43,7 @@ def print_summaries(title: str, summaries: Mapping[str, Summary]) -> None:
             ),
             *map(seconds, (summary.p99_s, summary.max_s, summary.first_token_p50_s)),
             f"{summary.throughput_per_s:.2f}",
-            f"{summary.miss_rate:.1%}",
-            f"{summary.periods_held:.0%}",
+            *((f"{summary.miss_rate:.1%}", f"{summary.periods_held:.0%}") if is_judged else ("-", "-")),
             f"{summary.refused:g}",
             f"{summary.switches:g}" if summary.switches else "-",
         )
@@ -70,7 +70,8 @@ def change(value: float, baseline: float) -> str:
 
 def print_plan(plan: CapacityPlan) -> None:
     print(f"Trace:  {plan.requests:,} requests in {_span(plan.span_s)}, with {_span(plan.audio_s)} of audio")
-    _say(f"Columns: {plan.columns}", indent=8)
+    for line in plan.columns.report:
+        _say(line, indent=8)
     _say(f"Engine: modelled, {plan.engine_source}: {describe(plan.engine)}", indent=8)
     print()
     if plan.needs:

@@ -107,7 +107,7 @@ def bench(
     from controller.bench.loads import Load
     from controller.capacity.calibration_sweep import CalibrationError
 
-    chosen_columns(column_names)
+    columns = chosen_columns(column_names)
     with checking(None, AddressError, EmbeddedTritonError):
         tuning = Tuning(device, instances, threads, batch, compute_type)
         address = Server("triton", triton).backend().address if triton else None
@@ -133,6 +133,9 @@ def bench(
         load = Load(file, seed, policy, rate, durations, arrivals, audio, column_names, not scenario)
         with checking("--audio", CalibrationError):
             benchmark = Benchmark(choice, load, _listed(setup or []), axes, step if find_rate else None, page)
+        if durations or arrivals:
+            load.read(columns)
+            typer.echo("\n".join(columns.report))
         _interrupt_on_any_signal()
         stopped_by, results = benchmark.run(), benchmark.results
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # all has stopped, and only the saving is left

@@ -12,7 +12,9 @@ PolicyFile = Annotated[str, typer.Argument(metavar="FILE", help="A policy file, 
 def check(file: PolicyFile) -> None:
     """Validate a policy and say what it means. Exits with 2 if it has mistakes."""
     from controller.policy import PolicyError, load_policy
-    from controller.policy.summary import summarise
+    from controller.policy.summary import likely_slips, summarise
 
     with failing_on(PolicyError):
-        typer.echo("\n".join([f"{file}: ok", *summarise(load_policy(file))]))
+        policy = load_policy(file)
+        doubt = ", but see the notes: a name looks wrong" if any(likely_slips(policy)) else ""
+        typer.echo("\n".join([f"{file}: ok{doubt}", *summarise(policy)]))

@@ -11,7 +11,8 @@ from controller.cli import scenario_options as options
 
 def plan(
     trace: Annotated[
-        Path, typer.Argument(help="A recorded trace or its folder, or a CSV file of arrivals and durations.")
+        Path,
+        typer.Argument(help="A recorded trace, the daemon's log or your own; a file or a folder."),
     ],
     policy: Annotated[
         str | None,

@@ -43,7 +43,7 @@ ColumnNames = Annotated[
     typer.Option(
         "--columns",
         metavar="KEY=NAME,...",
-        help="The CSV's own column names, as in time=NAME,audio=NAME,tenant=NAME,class=NAME.",
+        help="The file's own column names, as in time=NAME,audio=NAME,tenant=NAME,class=NAME.",
     ),
 ]
 JsonPath = Annotated[

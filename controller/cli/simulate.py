@@ -34,6 +34,7 @@ def simulate(
     from controller.capacity.progress import Progress
     from controller.capacity.scenario import changed_scenario
     from controller.capacity.simulate import DIRECT, SETUPS, compare
+    from controller.capacity.summary import uncovered
     from controller.capacity.tables import print_summaries
     from controller.policy.problems import advice
 
@@ -46,14 +47,17 @@ def simulate(
     options.check_outputs(json_path, chart)
     with options.explaining_mistakes():
         scenario = changed_scenario(name, policy, rate, durations, arrivals, columns)
-        if columns.used:
-            typer.echo(f"Columns: {columns}")
+        for line in columns.report:
+            typer.echo(line)
         scenario = scenario.on(engine) if engine else scenario
         with Progress() as progress:
             comparison = compare(scenario, setups, range(seed, seed + seeds), jobs, progress.begin)
         print_summaries(comparison.title, comparison.medians)
+        for line in uncovered(comparison.medians[DIRECT].objectives, columns):
+            typer.echo(line)
         if json_path:
-            results = comparison.as_json() | {"columns": columns.used}
+            rows = columns.rows.as_json() if columns.used else None
+            results = comparison.as_json() | {"columns": columns.used, "rows": rows}
             json_path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
         if chart:
             from controller.capacity.charts import draw_comparison

@@ -186,6 +186,14 @@ class TenantPolicy(Section):
     audio_per_minute: PositiveDuration | None = None
     """Rate limit: the audio that it may send in a minute, on average."""
 
+    def allowed_classes(self, ranked: tuple[str, ...]) -> tuple[str, ...]:
+        """Those that it may ask for. `ranked` are the policy's, most important first."""
+        allowed = self.classes
+        if allowed is None:
+            peer = self.default_class if self.default_class in ranked else "default"
+            allowed = ranked[ranked.index(peer) :] if peer in ranked else ()
+        return tuple(dict.fromkeys([self.default_class, *allowed]))
+
     @model_validator(mode="before")
     @classmethod
     def _blank_keys_are_not_unset(cls, data: object) -> object:

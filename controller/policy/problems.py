@@ -40,7 +40,7 @@ class PolicyError(ValueError):
         lines = []
         for problem in self.problems[:_MOST_PROBLEMS_SHOWN]:
             place = f"{self.file}:{problem.line}" if problem.line else self.file
-            lines.append(": ".join([place, *map(_printable, filter(None, (problem.key, problem.cause)))]))
+            lines.append(": ".join([place, *map(_shortened, filter(None, (problem.key, problem.cause)))]))
         if unshown := len(self.problems) - len(lines):
             lines.append(f"{self.file}: and {unshown} more")
         return "\n".join(lines)
@@ -50,10 +50,14 @@ def unusable(file: Path | str, cause: str, line: int | None = None, path: KeyPat
     return PolicyError(str(file), [Problem(cause, line, path)])
 
 
-def _printable(text: str) -> str:
-    """Text quoted from the file must neither fill nor steer the terminal."""
+def _shortened(text: str) -> str:
     if len(text) > _LONGEST_PART:
         text = f"{text[: _LONGEST_PART // 2]}...{text[-_LONGEST_PART // 2 :]}"
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """Text quoted from a file must not steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

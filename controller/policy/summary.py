@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from controller.core.orders import OrderName
 from controller.core.settings import Settings, WhenFull
 from controller.core.slo import Match, Objective
 from controller.languages import LANGUAGES
 from controller.policy.access import DEFAULT_TENANT, AccessPolicy, Right, TenantPolicy
-from controller.policy.problems import PolicyError
+from controller.policy.problems import PolicyError, folded, nearest
 from controller.policy.schema import Policy
 from controller.policy.values import format_duration
 
@@ -99,16 +99,48 @@ def _shown(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def likely_slips(policy: Policy) -> Iterator[str]:
+    """Names that are valid, and that nothing else in the policy answers to."""
+    access, ranked = policy.access, tuple(policy.classes)
+    tenants = {} if access.needs_keys else {DEFAULT_TENANT: TenantPolicy(name=DEFAULT_TENANT)}
+    tenants |= {each.name: each for each in access.tenants}
+    matches = {each.name: each.match for each in policy.settings().objectives if policy.objectives}
+    for name, match in matches.items():
+        if why := _why_unmatched(match, tenants, ranked):
+            yield f"objective {name!r} can cover no request: {why}"
+    known = ["default", *ranked, *(each.request_class for each in matches.values() if each.request_class)]
+    for tenant in access.tenants:
+        for name in dict.fromkeys([tenant.default_class, *(tenant.classes or ())]):
+            if name not in known:
+                cause = f"{tenant.name}'s class {name!r} is not in classes, so it ranks as default"
+                yield cause + _meant(name, known)
+
+
+def _why_unmatched(match: Match, tenants: dict[str, TenantPolicy], ranked: tuple[str, ...]) -> str | None:
+    if match.tenant and match.tenant not in tenants:
+        return f"the tenant {match.tenant!r} is not in access.tenants{_meant(match.tenant, tenants)}"
+    callers = [each for each in tenants.values() if match.tenant in (None, each.name)]
+    allowed = {name for each in callers for name in each.allowed_classes(ranked)}
+    if any(each.classes is None for each in callers):
+        allowed.add("live")  # their realtime sessions have it without asking
+    if (wanted := match.request_class) is None or wanted in allowed:
+        return None
+    who = f"{match.tenant} may not" if match.tenant else "no tenant may"
+    twins = sorted(name for name in allowed if folded(name) == folded(wanted))
+    fix = _meant(wanted, twins if wanted in ranked else [*ranked, *sorted(allowed)])
+    return f"{who} use the class {wanted!r}{fix or '; give it to one as default_class, or in its classes'}"
+
+
+def _meant(name: str, known: Iterable[str]) -> str:
+    return f"; did you mean {meant!r}?" if (meant := nearest(name, known)) else ""
+
+
 def _notes(policy: Policy, settings: Settings) -> Iterator[str]:
     if settings.pinned_order and "candidates" in policy.model_fields_set:
         yield "candidates has no effect while an order is pinned"
     if settings.pinned_order is OrderName.SJF:
         yield "under a pinned sjf, long audio can wait until max_wait while the engine is overloaded"
-    known = {"default", *settings.classes, *(each.match.request_class for each in settings.objectives)}
-    for tenant in policy.access.tenants:
-        for name in (tenant.default_class, *(tenant.classes or ())):
-            if name not in known:
-                yield f"{tenant.name}'s class {name!r} is not in classes, so it ranks as default"
+    yield from likely_slips(policy)
     yield from _access_notes(policy.access)
 
 

@@ -82,11 +82,7 @@ class Authenticator:
 
     def _check_class(self, tenant: TenantPolicy, asked: str) -> None:
         ranked = self._classes
-        allowed = tenant.classes
-        if allowed is None:
-            peer = tenant.default_class if tenant.default_class in ranked else "default"
-            allowed = ranked[ranked.index(peer) :] if peer in ranked else ()
-        allowed = tuple(dict.fromkeys([tenant.default_class, *allowed]))
+        allowed = tenant.allowed_classes(ranked)
         if asked in allowed:
             return
         choices = f"The tenant {tenant.name!r} may ask for {', '.join(allowed)}"

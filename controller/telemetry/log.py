@@ -67,6 +67,7 @@ def _line(record: RequestRecord, level: int) -> dict[str, object]:
         "sent_audio_s": round(record.dispatched_audio_s, 3),
         "calls": record.calls,
         "retries": record.retries,
+        "tokens": record.output_tokens,
         "stages_ms": {stage: _to_ms(seconds) for stage, seconds in record.stages.seconds.items()},
         "total_ms": _to_ms(record.stages.total_s),
         "latency_ms": _to_ms(record.latency_s),

@@ -93,9 +93,13 @@ def by_time(table: Table) -> Table:
 
 
 def engine_load(requests: Table) -> Table:
-    """Without those that never needed an engine: invalid ones, and recordings of silence."""
+    return requests.compress(needs_engine(requests))
+
+
+def needs_engine(requests: Table) -> NDArray[np.bool_]:
+    """Invalid ones never did, nor recordings of silence."""
     silent = ended_as(requests, Outcome.COMPLETED) & (requests["windows"] == 0)
-    return requests.compress(~(silent | ended_as(requests, Outcome.INVALID) | (requests["audio_s"] <= 0)))
+    return np.asarray(~(silent | ended_as(requests, Outcome.INVALID) | (requests["audio_s"] <= 0)))
 
 
 def ended_as(requests: Table, outcome: Outcome | None) -> NDArray[np.bool_]:

@@ -2,15 +2,19 @@
 
 A gateway's `duration` is its latency, and a manifest's is the audio's length. So a title that does not say
 "audio" is believed only when no other column could be the audio's. Otherwise the user is asked to choose.
+A row that lacks a value is skipped and counted. One whose value cannot be read stops the reading, since the
+rest of that column may then be misread too.
 """
 
 import math
 import re
 import shlex
 import unicodedata
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -18,14 +22,16 @@ import numpy as np
 
 from controller.core.request import Attributes, Outcome, Task
 from controller.languages import parse_language
-from controller.policy.problems import PolicyError, choose, unusable
+from controller.policy.problems import PolicyError, choose, printable, unusable
 from controller.traces import format as trace_format
+from controller.traces import reshaping
+from controller.traces.access_log import is_access_log, were_load
 from controller.traces.format import REQUEST_COLUMNS, WINDOW_COLUMNS, RequestRow, Table, Traffic, by_time
 from controller.traces.sheet import Column, Sheet, times_s, words
 
 T = TypeVar("T")
 
-_SUFFIXES = (".csv", ".tsv")
+_SUFFIXES = ((".csv", ".tsv"), (".jsonl", ".ndjson", ".log"))  # the first kind that a folder has
 _LONGEST_AUDIO_S = 24 * 3600
 _MOST_COUNTED = 10_000_000  # of one request's tokens or windows
 _AUDIO_NAMES = (
@@ -35,7 +41,8 @@ _AUDIO_NAMES = (
 _NAMES = {  # for each but the audio, the first that a file has is used
     "time": (
         *("offset", "arrival", "arrived", "arrival_time", "timestamp"),
-        *("start_time", "started_at", "time", "at"),
+        *("start_time", "started_at", "time_iso8601", "time_local", "time", "at"),
+        *("received_at", "created_at", "datetime"),
     ),
     "audio": ("duration", *_AUDIO_NAMES, "length", "seconds"),
     "tenant": ("tenant",),
@@ -56,15 +63,54 @@ _OTHER_THAN_AUDIO = re.compile(
 )
 _DATE = re.compile(r"\[?\d{1,4}[-/.]\w{1,3}[-/.]\d{2,4}(?![.\d])")
 _MOST_TITLES_SHOWN = 20
+_ZERO = re.compile(r"[0:]+([.,]0*)?")
+_RECORDS = (trace_format.REQUEST, trace_format.WINDOW)
+_CUT_SHORT, _NO_ENGINE = "cut short", "that needed no engine, or were jobs"
 _NO_REQUESTS = "has no rows of requests that needed an engine"
 
 
 @dataclass(slots=True)
+class Rows:
+    """What became of the rows of the files that were read."""
+
+    read: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)  # by cause
+    rounded_to_s: float | None = None  # their times were, so arrivals were spread within that
+    _first: dict[str, str] = field(default_factory=dict)
+
+    def skip(self, path: Path, lines: Sequence[int], cause: str) -> None:
+        if lines:
+            self.skipped[cause] += len(lines)
+            self._first.setdefault(cause, f"{path.name}:{lines[0]}")
+
+    def keep(self, sheet: Sheet, wanted: Sequence[bool], cause: str) -> Sheet:
+        self.skip(
+            sheet.path, [line for line, kept in zip(sheet.lines, wanted, strict=True) if not kept], cause
+        )
+        return sheet.where(wanted)
+
+    def as_json(self) -> dict[str, object]:
+        return {"read": self.read, "skipped": self.skipped.total(), "rounded_to_s": self.rounded_to_s}
+
+    def __str__(self) -> str:
+        causes = (
+            f"{count:,} {cause}, first at {self._first[cause]}" for cause, count in self.skipped.items()
+        )
+        said = f"{self.read:,} read, {self.skipped.total():,} skipped"
+        said += f" ({'; '.join(causes)})." if self.skipped else "."
+        if self.rounded_to_s:
+            said += f" Times are rounded to {self.rounded_to_s:g} s, so arrivals were spread within that."
+        return said
+
+
+@dataclass(slots=True)
 class Columns:
-    """Finds a file's columns, and remembers which it used."""
+    """Finds a file's columns, and remembers which it used, and which rows."""
 
     chosen: Mapping[str, str] = field(default_factory=dict)  # titles that the user gave, by role
     used: dict[str, list[str]] = field(default_factory=dict)  # a folder's files may differ
+    titles: dict[str, None] = field(default_factory=dict)  # all that were seen, in order
+    rows: Rows = field(default_factory=Rows)
 
     @classmethod
     def parse(cls, text: str | None) -> Self:
@@ -84,14 +130,29 @@ class Columns:
         missing = [role for role in ("audio", "tenant", "class") if role not in self.used]
         return ", ".join(found) + (f"; none for {', '.join(missing)}" if missing else "")
 
-    def without(self, role: str) -> "Columns":
-        return Columns({each: title for each, title in self.chosen.items() if each != role}, self.used)
+    @property
+    def report(self) -> list[str]:
+        """Nothing if no file was read."""
+        return [printable(f"Columns: {self}"), printable(f"Rows: {self.rows}")] if self.used else []
+
+    def hint(self, roles: Iterable[str]) -> str:
+        """How to name the columns for those of these roles that have none."""
+        used = {title for titles in self.used.values() for title in titles}
+        spare = [title for title in self.titles if title not in used][:_MOST_TITLES_SHOWN]
+        wanted = ",".join(f"{role}=NAME" for role in roles if role not in self.used)
+        return (
+            f"Name one of {', '.join(map(repr, spare))} with --columns {wanted}." if spare and wanted else ""
+        )
+
+    def without(self, role: str) -> Self:
+        return replace(self, chosen={each: title for each, title in self.chosen.items() if each != role})
 
     def names(self, role: str) -> tuple[str, ...]:
         """By which a header line is known."""
         return (*_NAMES[role], *self.chosen.values())
 
     def find(self, sheet: Sheet, role: str) -> Column | None:
+        self.titles.update(dict.fromkeys(filter(None, sheet.titles)))
         if role in self.chosen:
             column: Column | None = self._chosen(sheet, role)
         elif role == "audio":
@@ -160,7 +221,7 @@ def _may_be_audio(title: str, *, rivalled: bool) -> bool:
 
 def _check_is_not_latency(sheet: Sheet, column: Column) -> None:
     """In a log that has dates, a `time` of plain numbers is often how long each request took."""
-    first = column.texts[0]
+    first = next(compress(column.texts, column.filled), ":")
     if words(column.name).split()[0] == "time" and ":" not in first and not _DATE.match(first):
         others = map(sheet.at, range(len(sheet.titles)))
         if dated := [other for other in others if _DATE.match(other.texts[0])]:
@@ -184,11 +245,14 @@ def read_durations(path: Path, columns: Columns | None = None) -> list[float]:
     durations_s = []
     for file in _files(path):
         sheet = Sheet(file, columns.names("audio"))
-        if _recorded(sheet):
+        if _is_recorded(sheet) or is_access_log(sheet):
             recorded_s = read_traffic(path, columns=columns).requests["audio_s"]
             durations_s = recorded_s[recorded_s > 0].tolist()
             break
+        columns.need(sheet, "audio")
+        sheet = _with_values(sheet, columns, ["audio"])
         durations_s += _durations(columns.need(sheet, "audio"))
+        columns.rows.read += len(sheet)
     if not durations_s:
         raise unusable(path, _NO_REQUESTS)
     return durations_s
@@ -211,14 +275,27 @@ def read_traffic(
     for number, file in enumerate(files, 1):
         progress(f"Reading file {number} of {len(files)}")
         sheet = Sheet(file, columns.names("time"))
-        if recorded := _recorded(sheet):
-            requests.append(_requests(recorded[0], columns, recorded=True, alone=alone))
-            windows.append(_windows(recorded[1], columns, alone=alone))
+        if _is_recorded(sheet):
+            sheet, window_rows = _by_record(sheet, columns.rows)
+            table = _recorded_requests(sheet, columns, alone=alone)
+            windows.append(_windows(window_rows, columns, alone=alone))
+            columns.rows.read += len(windows[-1])
+        elif is_access_log(sheet):
+            columns.rows.skip(file, sheet.broken_lines, _CUT_SHORT)
+            sheet = columns.rows.keep(sheet, were_load(sheet), _NO_ENGINE)
+            table = _logged_requests(sheet, columns)
         else:
-            requests.append(_requests(sheet, columns, recorded=False, alone=alone))
-    load = by_time(trace_format.engine_load(np.concatenate(requests)))
+            columns.need(sheet, "time")
+            sheet = _with_values(sheet, columns, ["time", "audio"])
+            table = _foreign_requests(sheet, columns, alone=alone)
+        is_load = trace_format.needs_engine(table)
+        columns.rows.read += len(columns.rows.keep(sheet, is_load.tolist(), _NO_ENGINE))
+        requests.append(table[is_load])
+    load = by_time(np.concatenate(requests))
     if not len(load):
         raise unusable(path, _NO_REQUESTS)
+    if tick_s := reshaping.coarse_tick_s(load):
+        load, columns.rows.rounded_to_s = reshaping.spread_within(load, tick_s), tick_s
     # A request that was refused before its upload takes the length of another, drawn at random.
     if len(known_s := load["audio_s"][~np.isnan(load["audio_s"])]):
         unread = np.isnan(load["audio_s"]) & ~trace_format.ended_as(load, None)
@@ -230,11 +307,11 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     # Beside recorded files there may be a copy that a spreadsheet saved, which would count twice.
-    files = sorted(path.glob(trace_format.FILE_PATTERN)) or sorted(
-        file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")
-    )
+    files = sorted(path.glob(trace_format.FILE_PATTERN))
+    for suffixes in _SUFFIXES:
+        files = files or sorted(it for it in path.glob("[!.]*") if it.suffix.lower() in suffixes)
     if not files:
-        raise unusable(path, "this folder holds no .csv file")
+        raise unusable(path, "this folder holds no .csv, .jsonl or .log file")
     return [file for file in files if not _cut_within_header(file)]
 
 
@@ -244,16 +321,17 @@ def _cut_within_header(file: Path) -> bool:
         return header.startswith(opened.read(2 * len(header)).rstrip(b"\0"))
 
 
-def _recorded(sheet: Sheet) -> tuple[Sheet, Sheet] | None:
-    """Its requests and its windows, if the daemon recorded it."""
-    kinds = (trace_format.REQUEST, trace_format.WINDOW)
+def _is_recorded(sheet: Sheet) -> bool:
     record, version = sheet.column(["record"]), sheet.column(["version"])
-    if record is None or not (version or any(text.lower() in kinds for text in set(record.texts))):
-        return None
-    if version:
-        sheet = sheet.where(version.parsed(_is_whole))
-    found = _needed(sheet, "record").parsed(lambda text: choose(text, kinds))
-    requests, windows = (sheet.where([each == kind for each in found]) for kind in kinds)
+    return bool(record and (version or any(text.lower() in _RECORDS for text in set(record.texts))))
+
+
+def _by_record(sheet: Sheet, rows: Rows) -> tuple[Sheet, Sheet]:
+    """A recorded trace's requests, and its windows."""
+    if version := sheet.column(["version"]):
+        sheet = rows.keep(sheet, version.parsed(_is_whole), _CUT_SHORT)
+    found = _needed(sheet, "record").parsed(lambda text: choose(text, _RECORDS))
+    requests, windows = (sheet.where([each == kind for each in found]) for kind in _RECORDS)
     return requests, windows
 
 
@@ -264,23 +342,67 @@ def _is_whole(version: str) -> bool:
     return bool(version)
 
 
-def _requests(sheet: Sheet, columns: Columns, *, recorded: bool, alone: bool) -> Table:
+def _with_values(sheet: Sheet, columns: Columns, roles: Sequence[str]) -> Sheet:
+    """Without the rows that lack one. If most do, the column is the wrong one, or the rest are no sample."""
+    rows, total = columns.rows, len(sheet)
+    rows.skip(sheet.path, sheet.broken_lines, _CUT_SHORT)
+    for role in roles:
+        if (column := columns.find(sheet, role)) is None:
+            continue
+        wanted = column.filled
+        if role == "audio":
+            wanted = [
+                is_filled and not _ZERO.fullmatch(it)
+                for is_filled, it in zip(wanted, column.texts, strict=True)
+            ]
+        if 2 * sum(wanted) < total:
+            cause = f"is empty or 0, which leaves {sum(wanted):,} of {total:,} rows"
+            fix = f"remove those that are no requests, or name another column with --columns {role}=NAME"
+            raise column.error(wanted.index(False), f"{cause}; {fix}")
+        sheet = rows.keep(sheet, wanted, f"with no {column.name}")
+    return sheet
+
+
+def _requests(sheet: Sheet, columns: Columns, *, alone: bool) -> Table:
+    """With what every kind of file says in the same way."""
     table = np.full(len(sheet), np.array(RequestRow(math.nan), REQUEST_COLUMNS))
-    if recorded and not len(sheet):
-        return table
     table["at_s"] = times_s(columns.need(sheet, "time"), alone=alone)
     table["attributes"] = _attributes(sheet, columns)
     if tokens := columns.find(sheet, "tokens"):
         table["tokens"] = _counts(tokens)
-    if not recorded:
-        if audio := columns.find(sheet, "audio"):
-            table["audio_s"] = _durations(audio)
-        return table
+    return table
+
+
+def _foreign_requests(sheet: Sheet, columns: Columns, *, alone: bool) -> Table:
+    table = _requests(sheet, columns, alone=alone)
+    if audio := columns.find(sheet, "audio"):
+        table["audio_s"] = _durations(audio)
+    return table
+
+
+def _served_requests(sheet: Sheet, columns: Columns, windows_title: str, *, alone: bool) -> Table:
+    table = _requests(sheet, columns, alone=alone)
     table["audio_s"] = _spans(columns.need(sheet, "audio"), math.nan)
-    for name, blank in (("sent_audio", None), ("prepare", math.nan), ("latency", None)):
-        table[f"{name}_s"] = _spans(_needed(sheet, name), blank)
-    table["windows"] = _counts(_needed(sheet, "windows"))
+    for name in ("sent_audio", "latency"):
+        table[f"{name}_s"] = _spans(_needed(sheet, name))
+    table["windows"] = _counts(_needed(sheet, windows_title))
     table["outcome"] = _needed(sheet, "outcome").parsed(lambda text: choose(text, Outcome))
+    return table
+
+
+def _recorded_requests(sheet: Sheet, columns: Columns, *, alone: bool) -> Table:
+    if not len(sheet):
+        return np.empty(0, REQUEST_COLUMNS)
+    table = _served_requests(sheet, columns, "windows", alone=alone)
+    table["prepare_s"] = _spans(_needed(sheet, "prepare"), math.nan)
+    return table
+
+
+def _logged_requests(sheet: Sheet, columns: Columns) -> Table:
+    if not len(sheet):
+        return np.empty(0, REQUEST_COLUMNS)
+    table = _served_requests(sheet, columns, "calls", alone=False)
+    table["at_s"] -= table["latency_s"]
     return table
 
 

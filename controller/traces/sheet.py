@@ -1,10 +1,13 @@
 """A CSV file as people and spreadsheets save it: any delimiter, a title above, decimal commas, local dates.
 
+A log of one JSON object a line is read as the same table, with its keys as titles.
+
 A number or a time that could be read in two ways is refused.
 """
 
 import copy
 import csv
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -24,6 +27,8 @@ T = TypeVar("T")
 
 _MAX_FILE_BYTES = 512 * 1024 * 1024
 _HEADER_WITHIN_LINES = 30
+_JSON_WITHIN_LINES = 10_000  # a server that starts has much else to say
+_MOST_KEYS = 500  # every row has a cell for each
 _DELIMITERS = ",;\t|"
 _UNITS_S = {
     **dict.fromkeys(("", "s", "sec", "secs", "seconds"), 1.0),
@@ -39,11 +44,15 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED_OR_DECIMAL = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED_WITH_DECIMAL_COMMA = re.compile(r"[1-9]\d{0,2}([. ]\d{3})+,\d+")
 _CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d([.,]\d+)?)")
+_NO_VALUE = {"", "-", "null", "none", "nan", "na", "n/a", "#n/a", "\\n"}  # the last is a database's \N
+# journalctl, `kubectl logs --prefix` and Compose put their own words before the daemon's.
+_JSON_OBJECT = re.compile(r'(?:[^"{]{0,300} (?=\{"time":)|[ \[]*)(\{ *"[^"]+" *:.*)')
 _FOOTER = re.compile(r"((grand|sub) ?)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 
 _LATEST_UNIX_S = 1e11
 _SPREADSHEET_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
 _YEAR_FIRST = re.compile(r"\d{4}([-/])\d\d\1\d\d([ T]|$)")
+_COMMON_LOG_TIME = re.compile(r"\[?(\d\d/[A-Za-z]{3}/\d{4}:\d\d:\d\d:\d\d [+-]\d{4})\]?")  # nginx, Apache
 _YEAR_LAST = re.compile(r"(\w{1,9}[-/. ]\w{1,9}[-/., ]+\d{2,4})(?:,? +(.+))?")
 _DATE_FORMS = ("%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%d %b %Y", "%d %b %y", "%b %d %Y", "%d %B %Y")
 _TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))? ?([ap]m)?", re.IGNORECASE)
@@ -63,6 +72,10 @@ class Column:
     def holds_spans(self) -> bool:
         """Whether any cell could be a length of time."""
         return any(map(_SPAN.fullmatch, self.texts))
+
+    @property
+    def filled(self) -> list[bool]:
+        return [text.lower() not in _NO_VALUE for text in self.texts]
 
     def parsed(self, parse: Callable[[str], T]) -> list[T]:
         values: dict[str, T] = {}
@@ -121,18 +134,15 @@ class Sheet:
     def __init__(self, path: Path, names: Sequence[str]) -> None:
         self.path = path
         lines = read_lines(path, _MAX_FILE_BYTES)
-        header_line, delimiter, self.titles = self._find_header(lines, names)
-        if len(self.titles) == 1:
-            delimiter = "\t"  # so that a decimal comma does not split the only column
+        self.titles: tuple[str, ...] = ()
         self.lines: list[int] = []  # each row's number in the file
+        self.broken_lines: list[int] = []  # of JSON that was cut short
         self._rows: list[tuple[str, ...]] = []
-        reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=False)
-        try:
-            for row in reader:
-                self._add(header_line + reader.line_num, tuple(map(str.strip, row)))
-        except csv.Error as error:
-            raise unusable(path, f"cannot be read as CSV: {error}", header_line + reader.line_num) from None
-        self.has_decimal_commas = cache(self._shows_decimal_commas)  # its parts share the answer
+        self.has_decimal_commas: Callable[[], bool] = cache(self._shows_decimal_commas)  # its parts share it
+        if any(map(_JSON_OBJECT.fullmatch, lines[:_JSON_WITHIN_LINES])):
+            self._read_json(lines)
+        else:
+            self._read_csv(lines, names)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -170,6 +180,38 @@ class Sheet:
             or (_NUMBER.fullmatch(text) and not _GROUPED_OR_DECIMAL.fullmatch(text))
             for text in with_commas
         )
+
+    def _read_csv(self, lines: list[str], names: Sequence[str]) -> None:
+        header_line, delimiter, self.titles = self._find_header(lines, names)
+        if len(self.titles) == 1:
+            delimiter = "\t"  # so that a decimal comma does not split the only column
+        reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=False)
+        try:
+            for row in reader:
+                self._add(header_line + reader.line_num, tuple(map(str.strip, row)))
+        except csv.Error as error:
+            line = header_line + reader.line_num
+            raise unusable(self.path, f"cannot be read as CSV: {error}", line) from None
+
+    def _read_json(self, lines: list[str]) -> None:
+        """Lines of plain text are the log's other messages, and no rows."""
+        decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+        titles: dict[str, None] = {}
+        for number, line in enumerate(lines, 1):
+            if not (found := _JSON_OBJECT.fullmatch(line)):
+                continue
+            try:
+                fields = decoder.decode(found[1].rstrip(", ]"))
+            except (ValueError, RecursionError):
+                self.broken_lines.append(number)
+                continue
+            cells = {key: value.strip() for key, value in fields.items() if isinstance(value, str)}
+            titles.update(dict.fromkeys(fields))
+            if len(titles) > _MOST_KEYS:
+                raise unusable(self.path, f"its lines have over {_MOST_KEYS} different keys", number)
+            self.lines.append(number)
+            self._rows.append(tuple(cells.get(title, "") for title in titles))
+        self.titles, self.has_decimal_commas = tuple(titles), lambda: False
 
     def _add(self, line: int, row: tuple[str, ...]) -> None:
         if not any(row) or row[0].startswith(("# ", "```")) or row[: len(self.titles)] == self.titles:
@@ -226,6 +268,8 @@ def times_s(column: Column, *, alone: bool) -> list[float]:
     first = column.texts[0]
     if _YEAR_FIRST.match(first):
         return column.parsed(_iso_s)
+    if _COMMON_LOG_TIME.fullmatch(first):
+        return column.parsed(_common_log_s)
     if _YEAR_LAST.fullmatch(first) and not re.fullmatch(r"[\d. ]+,\d+", first):
         return _local_times_s(column, alone=alone)
     if re.fullmatch(r"\d+:\d\d([.,]\d+)?", first):
@@ -251,6 +295,13 @@ def _iso_s(text: str) -> float:
     except ValueError:
         raise ValueError(f"{text!r} is not an ISO time, such as 2026-03-01 14:30:05.250") from None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _common_log_s(text: str) -> float:
+    try:
+        return datetime.strptime(text.strip("[]"), "%d/%b/%Y:%H:%M:%S %z").timestamp()
+    except ValueError:
+        raise ValueError(f"{text!r} is not a time such as 02/Mar/2026:09:00:00 +0000") from None
 
 
 def _local_times_s(column: Column, *, alone: bool) -> list[float]:

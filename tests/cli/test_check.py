@@ -62,3 +62,29 @@ def test_a_missing_file_exits_with_2(run):
     result = run("", file="absent.yaml")
     assert result.exit_code == 2
     assert result.stderr == "absent.yaml: cannot be read: No such file or directory\n"
+
+
+@pytest.mark.parametrize(
+    ("match", "tenant", "note"),
+    [
+        ("class: comand", "default_class: command", "use the class 'comand'; did you mean 'command'?"),
+        ("class: command", "default_class: COMMAND", "use the class 'command'; did you mean 'COMMAND'?"),
+        ("tenant: asistant", "weight: 2", "'asistant' is not in access.tenants; did you mean 'assistant'?"),
+        ("class: command", "weight: 2", "'command'; give it to one as default_class, or in its classes"),
+        ("class: batch, tenant: assistant", "classes: command", "assistant may not use the class 'batch'"),
+        ("class: command", "classes: command", None),
+        ("class: batch, tenant: assistant", "weight: 2", None),
+        ("class: live, tenant: default", "weight: 2", None),
+    ],
+)
+def test_an_objective_that_can_cover_no_request_is_named(run, match, tenant, note):
+    result = run(f"""
+        version: 1
+        classes: [live, command, default, batch]
+        objectives: [{{name: fast, match: {{{match}}}, within: 1s}}]
+        access: {{tenant_header: X-Team, tenants: [{{name: assistant, {tenant}}}]}}
+    """)
+    first, *lines = result.stdout.splitlines()
+    notes = [line for line in lines if line.startswith("note: objective 'fast' can cover no request")]
+    assert (result.exit_code, first == "policy.yaml: ok") == (0, note is None)
+    assert [note in each for each in notes] == ([True] if note else [])

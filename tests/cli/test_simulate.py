@@ -78,5 +78,17 @@ def test_it_stops_at_an_unclear_log_and_then_says_which_columns_it_used(simulate
     result = simulate(*arguments, "--columns", "audio=input_secs,tenant=team", "--json", "out.json")
     assert "Columns: time=offset, audio=input_secs, tenant=team; none for class" in result.stdout
     found = json.loads((tmp_path / "out.json").read_text())
+    assert found["rows"] == {"read": 2, "skipped": 0, "rounded_to_s": None}
     assert found["columns"]["audio"] == ["input_secs"]
     assert found["setups"]["direct"]["median"]["p50_s"] == pytest.approx(0.44 + 90 * 0.0073, rel=0.15)
+
+
+def test_a_log_that_no_objective_covers_is_not_called_on_time(simulate, tmp_path):
+    (tmp_path / "log.csv").write_text("offset,duration,type\n0,2,command\n1,,command\n9,3,command\n")
+    (tmp_path / "p.yaml").write_text("version: 1\nobjectives: [{match: {class: command}, within: 1s}]\n")
+    arguments = ("--arrivals=log.csv", "--policy=p.yaml", "--orders=fcfs", "--seeds=1", "--jobs=1")
+    unnamed, named = simulate(*arguments).stdout, simulate(*arguments, "--columns", "class=type").stdout
+    assert "Rows: 2 read, 1 skipped (1 with no duration, first at log.csv:3)." in unnamed
+    assert "No objective covers any request" in unnamed and "0.0%" not in unnamed
+    assert "Name one of 'type' with --columns class=NAME." in unnamed
+    assert "100.0%" in named and "covers" not in named

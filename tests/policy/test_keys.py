@@ -94,5 +94,5 @@ def test_only_tenants_that_send_work_have_a_share(load):
 def test_a_misspelt_class_gets_a_note(load):
     lines = summarise(load("- {name: app, keys: a, default_class: Batch, classes: live}"))
     assert [line for line in lines if line.startswith("note")] == [
-        "note: app's class 'Batch' is not in classes, so it ranks as default"
+        "note: app's class 'Batch' is not in classes, so it ranks as default; did you mean 'batch'?"
     ]

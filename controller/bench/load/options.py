@@ -1,5 +1,6 @@
 """The command line of the locustfiles. Lists and paths stay text, as Locust's web form needs."""
 
+import logging
 import math
 import re
 from argparse import Namespace
@@ -114,6 +115,8 @@ def rounds_of(options: Namespace) -> list[tuple[float | None, Scenario]]:
     except ValueError as error:
         raise ScenarioError(f"--columns: {error}.") from None
     scenario = changed_scenario(name, options.policy, None, durations, arrivals, columns).stretched(stretch)
+    for line in columns.report:
+        logging.getLogger("shortcue").info("%s", line)
     rates = _numbers("--rate", options.rate)
     return [(rate, scenario.at_rate(rate)) for rate in rates] or [(None, scenario)]
 
