@@ -34,6 +34,8 @@ BENCHMARKS = {each.name: each for each in (
     Benchmark("overtaking", "scheduling.overtaking", "A short clip behind long ones", "real", 1, "--clips 1"),
     Benchmark("prediction", "scheduling.prediction", "Predictions from observe mode", "simulated", 1.5,
               "--engines slots8 --loads overload"),
+    Benchmark("autoscaling", "scheduling.autoscaling", "A day of autoscaling", "simulated", 25,
+              "--hours 0.02 --peak 1 --within 2"),
     Benchmark("goodput", "rivals.goodput", "Goodput", "simulated", 4, "--seeds 1 --scenarios files --step 4"),
     Benchmark("rivals", "rivals.live", "A drifting load", "modelled", 8, "--seconds 3 --stagger 0"),
     Benchmark("rivals_simulated", "rivals.simulated", "More seeds, and long recordings", "simulated", 1.5,

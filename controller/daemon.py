@@ -9,7 +9,7 @@ from pathlib import Path
 
 from controller.api.app import create_app
 from controller.api.connections import Listening, Runner
-from controller.api.monitoring import monitoring_routes
+from controller.api.monitoring import install_monitoring
 from controller.api.openai.jobs import JobRoutes, error_json
 from controller.audio import silero
 from controller.backends.backend import Backend
@@ -26,6 +26,7 @@ from controller.telemetry.log import log_requests
 from controller.telemetry.metrics.collector import Metrics
 from controller.telemetry.recorder import Recorder
 from controller.telemetry.shadow import Shadow
+from controller.telemetry.sizer import Sizer
 from controller.telemetry.status import Status
 from controller.tls import Tls
 
@@ -95,18 +96,19 @@ async def running_daemon(
     services = Services(live, dispatcher)
     recorder, shadow = Recorder(services), Shadow(services)
     jobs = Jobs(services, state_folder, error_json, enabled=takes_jobs)
-    status = Status(services, control_task.loop, shadow, jobs)
-    metrics = Metrics(services, control_task.loop, status.traffic, jobs)
+    sizer = Sizer(services, jobs)
+    status = Status(services, control_task.loop, shadow, jobs, sizer)
+    metrics = Metrics(services, control_task.loop, status.traffic, jobs, sizer)
     listening = Listening(host, port, grpc_port, tls)
     app = create_app(services, listening)
-    app.add_routes(monitoring_routes(dispatcher, metrics, status))
+    install_monitoring(app, dispatcher, metrics, status)
     app.add_routes(JobRoutes(services, jobs).routes())
     runner = Runner(app, services, shutdown_timeout=_LAST_REPLIES_S)
 
     async with AsyncExitStack() as stack:
         stack.callback(services.close)
         await stack.enter_async_context(
-            running_tasks(state_store.run(), control_task.run(), recorder.run(), shadow.run())
+            running_tasks(state_store.run(), control_task.run(), recorder.run(), shadow.run(), sizer.run())
         )
         await stack.enter_async_context(jobs.running())
         stack.push_async_callback(runner.cleanup)

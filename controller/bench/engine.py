@@ -170,7 +170,7 @@ class Engine:
             counts.setdefault("batch", config.max_batch_size)
         runtime = self._embedded.runtime() if self._embedded else None
         return EngineFacts(
-            name=scenario.engine_name if scenario else weights or self.model,
+            name=scenario.engine_name if scenario else given.get("engine_name") or weights or self.model,
             modelled=modelled,
             address=None if self._embedded else self.address,
             server=await self._server_version(),

@@ -47,6 +47,7 @@ _NUDGE, _LEAST_SHARE = 0.02, 1e-4  # of a time's scale
 _NETWORK_DOUBT = 2.0
 _BATCH_HEADROOM = 3  # a batch is trusted to grow to this many times the largest that was seen
 _MOST_NOISE = 0.5
+_DRIFT = 0.03
 _SOLVER_ERRORS = (RuntimeError, ValueError)  # no convergence; a singular or non-finite matrix
 
 
@@ -93,10 +94,23 @@ def fit_engine(windows: Table) -> TracedEngine:
         if _clearly_less(richer_error, error, sample):
             model, error = richer, richer_error
 
-    relative = np.abs(_replayed_s(model, sample) / sample.latency_s - 1)[sample.scored]
     count, filled = (slots, slots_filled) if isinstance(model, SlotsModel) else (batch, batch_filled)
     noise = _noise(model, count, sample)
-    return TracedEngine(replace(model, noise=noise), float(np.median(relative)), peak, filled)
+    return TracedEngine(replace(model, noise=noise), _median_error(model, sample), peak, filled)
+
+
+def refit_engine(windows: Table, known: TracedEngine | None) -> TracedEngine:
+    """A model that still explains them is kept: it may rest on a full engine, which these do not show."""
+    if known is None:
+        return fit_engine(windows)
+    sample = _sample(windows)
+    is_fuller = not known.filled and _in_flight(sample.sent_s, sample.latency_s).max() >= known.peak_in_flight
+    is_off = _median_error(replace(known.model, noise=0.0), sample) > known.error + _DRIFT
+    return fit_engine(windows) if is_fuller or is_off else known
+
+
+def _median_error(model: EngineModel, sample: _Sample) -> float:
+    return float(np.median(np.abs(_replayed_s(model, sample) / sample.latency_s - 1)[sample.scored]))
 
 
 def slots_model(count: int, network_s: float, fixed_s: float, per_token_s: float) -> EngineModel:

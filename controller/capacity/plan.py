@@ -1,7 +1,6 @@
 """How many replicas hold the objectives on a trace, with shortcue and without, and how far to trust that."""
 
 import math
-import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,7 +16,6 @@ from controller.core.settings import Settings
 from controller.core.slo import Objective
 from controller.policy.document import ready_files
 from controller.policy.problems import unusable
-from controller.simulation.driver import reply_times
 from controller.simulation.engines import EngineModel, SlotsModel
 from controller.traces import reshaping
 from controller.traces.format import Table, Traffic, ended_as
@@ -26,7 +24,6 @@ from controller.traces.reading import Columns, read_traffic
 RESULTS_VERSION = 2
 MOST_REPLICAS = 512
 
-_SATURATING_WINDOWS = 2000
 _LEAST_SAMPLE = 100  # requests
 _POOR_FIT = 0.2
 _FEW_REFUSED = 0.01
@@ -173,7 +170,7 @@ def _find_need(
     progress: Callable[[str], None],
 ) -> Need:
     """`also` are counts to try whatever the search needs. `sustained_rate` is in replays a second."""
-    busy_s = _busy_s(replay)
+    busy_s = replay.busy_s()
     span_s = replay.arrivals[-1].at_s + replay.settings.loosest_within_s
     least = max(1, math.ceil(busy_s * sustained_rate))
     keeps_up = min(max(least, math.ceil(busy_s / span_s)), MOST_REPLICAS)
@@ -185,9 +182,9 @@ def _find_need(
             if replicas not in tried:
                 progress(f"Simulating {name}: traffic x {growth:g}, replicas {replicas}")
                 tried[replicas] = run(replicas)
-            return not _missed(tried[replicas], hopeless)
+            return not missed_objectives(tried[replicas], hopeless)
 
-        needed = _fewest(holds_with, least, guess, most)
+        needed = fewest(holds_with, least, guess, most)
         for replicas in also if tried else [*also, most]:
             holds_with(replicas)
         return Search(needed, dict(sorted(tried.items())))
@@ -203,20 +200,12 @@ def _find_need(
     return Need(growth, least, with_shortcue, replace(without, tried=dict(sorted(without.tried.items()))))
 
 
-def _missed(result: Result, hopeless: Collection[str]) -> list[str]:
+def missed_objectives(result: Result, hopeless: Collection[str]) -> list[str]:
     missed = (each.objective.name for each in result.objectives if not each.holds)
     return [name for name in missed if name not in hopeless]
 
 
-def _busy_s(replay: Replay) -> float:
-    """How long it would keep one replica fully busy."""
-    tokens = replay.window_tokens()
-    sent = random.Random(0).choices(tokens, k=_SATURATING_WINDOWS)
-    busy_s = max(reply_times(replay.engine, [0.0] * len(sent), sent, random.Random(0)))
-    return busy_s / len(sent) * len(tokens)
-
-
-def _fewest(holds_with: Callable[[int], bool], least: int, guess: int, most: int) -> int | None:
+def fewest(holds_with: Callable[[int], bool], least: int, guess: int, most: int) -> int | None:
     """Step away from the guess by ever longer strides until the answer changes, and then bisect."""
     too_few, enough = least - 1, most + 1
     replicas, stride = guess, max(1, guess // 8)
@@ -317,7 +306,7 @@ def _about_counts(needs: Sequence[Need], hopeless: Collection[str]) -> Iterator[
             )
         elif need.with_shortcue.needed is None:
             most, result = max(need.with_shortcue.tried.items())
-            names = ", ".join(map(repr, _missed(result, hopeless)))
+            names = ", ".join(map(repr, missed_objectives(result, hopeless)))
             cause = (
                 f"{result.refused:,.0f} requests are refused; see `queue` and `max_wait` in the policy"
                 if result.refused

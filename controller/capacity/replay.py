@@ -26,6 +26,7 @@ from controller.traces.format import Table, Traffic, engine_load, request_rows
 
 _WARM_UP_REQUESTS = 1000  # for each replica
 _ENOUGH_REQUESTS, _MOST_RUNS = 2000, 3  # a short trace is run again, with another seed for the engine
+_SATURATING_WINDOWS = 2000
 _UNEXPLAINED_RATIO, _UNEXPLAINED_S = 1.5, 0.25
 
 
@@ -97,6 +98,14 @@ class Replay:
     def alone(self) -> Result:
         """Every window on an idle replica of its own, which no number of replicas can better."""
         return self.round_robin(len(self.window_tokens()))
+
+    def busy_s(self) -> float:
+        """How long it would keep one replica fully busy."""
+        tokens = self.window_tokens()
+        sent = random.Random(0).choices(tokens, k=_SATURATING_WINDOWS)
+        return (
+            max(reply_times(self.engine, [0.0] * len(sent), sent, random.Random(0))) / len(sent) * len(tokens)
+        )
 
     def window_tokens(self) -> list[int]:
         return [tokens for each in self.arrivals for tokens in _window_tokens(each)]

@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -60,7 +61,7 @@ def triton(
         else:
             from controller.capacity.scenario import load_engine
 
-            hosting = embedded.embedded_timed(load_engine(timed), port=port, seed=seed)
+            hosting = embedded.embedded_timed(load_engine(timed), port=port, seed=seed, name=Path(timed).stem)
         with hosting as server:
             typer.echo(f"Triton is ready at {server.address}. To put the queue in front of it:")
             typer.echo(f"  shortcue serve --triton {server.address} --model {server.model}")

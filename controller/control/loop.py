@@ -6,7 +6,9 @@ brings back the plan, or word that it failed. Serving and observing go on meanwh
 
 import math
 from collections import Counter, deque
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from controller.control.gate import Gate
@@ -24,7 +26,6 @@ _STALE_AFTER_S = 10.0
 # A clear gain is this share of the score of the order in force, and at least this much.
 _GAIN_SHARE = _LEAST_GAIN = 0.2
 _SHARE_LEFT_TO_LEAVE = 0.4
-_GAIN_NAMES = ("violation of the objectives", "share of the miss budgets", "mean latency in seconds")
 _PLAN_PER_WINDOW_S = 100e-6  # a modelled delay keeps simulations repeatable
 
 
@@ -39,6 +40,7 @@ class Decision:
     after: OrderName
     reason: str
     fill: Fill = Fill.NORMAL  # after it
+    on_time: Mapping[OrderName, Mapping[str, float]] = field(default_factory=dict)  # predicted, by objective
 
     def as_json(self, time_s: float) -> dict[str, object]:
         """`time_s` is `at_s` on the reader's clock."""
@@ -51,7 +53,10 @@ class Decision:
             "trigger": self.trigger,
             "reason": self.reason,
             "inputs": asdict(self.inputs),
-            "scores": {order: score._asdict() for order, score in self.scores.items()},
+            "scores": {
+                order: score._asdict() | {"on_time": self.on_time.get(order, {})}
+                for order, score in self.scores.items()
+            },
         }
 
 
@@ -107,17 +112,23 @@ class ControlLoop:
         (asked_s, trigger, inputs, settings), self._open = self._open, None
         outdated = inputs.regime != self.observer.regimes.edges or settings is not self._scheduler.settings
         before, scores = Choice(self._scheduler.order, self._scheduler.fill), plan.scores if plan else {}
+        on_time = plan.on_time if plan else {}
         if not scores:
             after, reason = before, "the plan failed, and was dropped"
         elif outdated or now - asked_s > _STALE_AFTER_S:
             after, reason = before, "the plan was stale, and was dropped"
         else:
-            after, reason = choose(before, scores)
+            after, reason = choose(before, scores, on_time)
         if after != before:
             self._scheduler.switch(after.order, now, after.fill)
-        best = {it.order: min(scores[each] for each in scores if each.order is it.order) for it in scores}
+        best = {
+            it.order: min((each for each in scores if each.order is it.order), key=scores.__getitem__)
+            for it in scores
+        }
+        shown = {order: scores[choice] for order, choice in best.items()}
+        shares = {order: on_time.get(choice, {}) for order, choice in best.items()}
         return self._note(
-            Decision(now, *trigger, inputs, best, before.order, after.order, reason, after.fill)
+            Decision(now, *trigger, inputs, shown, before.order, after.order, reason, after.fill, shares)
         )
 
     def _note(self, decision: Decision) -> Decision:
@@ -129,26 +140,42 @@ class ControlLoop:
         return decision
 
 
-def choose(current: Choice, scores: dict[Choice, Score]) -> tuple[Choice, str]:
+def choose(
+    current: Choice, scores: dict[Choice, Score], on_time: Mapping[Choice, Mapping[str, float]] | None = None
+) -> tuple[Choice, str]:
     """What to use, and why. A later part of the score counts only if the earlier ones lose nothing."""
+    gain_in_words = partial(_gain_in_words, scores, on_time or {})
     if usual := scores.get(USUAL):
         # Forecasts are rough, and the other orders know nothing of the objectives. So any other choice
         # must keep showing a great gain.
         best = min(scores, key=scores.__getitem__)
         if scores[best].violation > _SHARE_LEFT_TO_LEAVE * usual.violation - _LEAST_GAIN:
             return USUAL, f"nothing is clearly better than {USUAL}"
-        return best, _gain_in_words(best, 0, usual, scores[best])
+        return best, gain_in_words(best, USUAL, 0)
     held = scores[current]
     for part in range(len(held)):
         rivals = [choice for choice in scores if all(scores[choice][p] <= held[p] for p in range(part))]
         best = min(rivals, key=lambda choice: scores[choice][part:])
         if held[part] - scores[best][part] > max(_LEAST_GAIN, _GAIN_SHARE * held[part]):
-            return best, _gain_in_words(best, part, held, scores[best])
+            return best, gain_in_words(best, current, part)
     return current, f"nothing is clearly better than {current}"
 
 
-def _gain_in_words(choice: Choice, part: int, before: Score, after: Score) -> str:
-    return f"{choice} should cut the {_GAIN_NAMES[part]} from {before[part]:.2f} to {after[part]:.2f}"
+def _gain_in_words(
+    scores: Mapping[Choice, Score],
+    on_time: Mapping[Choice, Mapping[str, float]],
+    best: Choice,
+    rival: Choice,
+    part: int,
+) -> str:
+    if Score._fields[part] == "mean_latency_s":
+        before_s, after_s = scores[rival][part], scores[best][part]
+        return f"{best} should cut the mean latency from {before_s:.2f} s to {after_s:.2f} s"
+    ours, theirs = on_time.get(best, {}), on_time.get(rival, {})
+    name = max(ours, key=lambda each: ours[each] - theirs[each], default=None)
+    if name is None or ours[name] < theirs[name] + 0.01:
+        return f"{best} should come closer to the objectives than {rival}"
+    return f"{best} should have {ours[name]:.0%} of {name!r} on time, and {rival} {theirs[name]:.0%}"
 
 
 class VirtualLoop(ControlLoop):

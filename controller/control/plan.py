@@ -11,7 +11,7 @@ import pickle
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
 from typing import NamedTuple
@@ -85,6 +85,7 @@ class Score(NamedTuple):
 class Plan:
     scores: dict[Choice, Score]
     replayed_windows: int
+    on_time: dict[Choice, dict[str, float]] = field(default_factory=dict)  # by objective; only for readers
 
 
 def take_snapshot(scheduler: Scheduler, observer: Observer, now: float) -> Snapshot:
@@ -140,12 +141,13 @@ def _newest_waiting(scheduler: Scheduler) -> Iterator[tuple[Request, float]]:
 def plan(snapshot: Snapshot) -> Plan:
     if not snapshot.replicas:
         return Plan({}, 0)
-    future, scores = _Future(snapshot), {}
+    future, scores, on_time = _Future(snapshot), {}, {}
     for choice in _candidates(snapshot):
-        scores[choice] = future.score(_Replay(future, choice).run())
+        latencies_s = _Replay(future, choice).run()
+        scores[choice], on_time[choice] = future.score(latencies_s), future.on_time(latencies_s)
         if choice == USUAL and not scores[choice].violation:
             break  # no other would be chosen
-    return Plan(scores, len(scores) * sum(windows for _, windows in future.sizes))
+    return Plan(scores, len(scores) * sum(windows for _, windows in future.sizes), on_time)
 
 
 def _candidates(snapshot: Snapshot) -> list[Choice]:
@@ -185,6 +187,13 @@ class _Future:
 
     def score(self, latencies_s: Sequence[float]) -> Score:
         return score(np.array(latencies_s), self._allowances_s)
+
+    def on_time(self, latencies_s: Sequence[float]) -> dict[str, float]:
+        return {
+            objective.name: int((np.array(latencies_s) <= allowance_s).sum()) / covered
+            for objective, allowance_s in self._allowances_s
+            if (covered := int(np.isfinite(allowance_s).sum()))
+        }
 
     def _arrivals(self) -> Iterator[Request]:
         snapshot, windows = self.snapshot, 0

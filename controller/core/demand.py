@@ -2,6 +2,7 @@
 
 import math
 
+from controller.core.offered import Offered
 from controller.core.pool import Pool
 from controller.core.queue import Queue
 from controller.core.request import Request
@@ -17,6 +18,7 @@ class Demand:
         self._arrivals = self._windows = self._tokens = self._held_up = 0.0  # decayed sums
         self._at_s = -math.inf
         self._outrun_since_s = math.inf
+        self.offered, self.foreground = Offered(), Offered()  # for reports; the second has no background work
 
     def count(self, request: Request | None, now: float, *, refused: bool) -> None:
         """Call once for each arrival. None is one that was refused unread, and is taken to be typical."""
@@ -28,6 +30,9 @@ class Demand:
             windows, tokens = (
                 (self._windows / self._arrivals, self._tokens / self._arrivals) if self._arrivals else (1, 0)
             )
+        self.offered.add(windows, tokens, now)
+        if not (request and request.is_background):
+            self.foreground.add(windows, tokens, now)
         full = bool(self._queue) or all(len(it.running) >= it.limit for it in self._pool.replicas if it.up)
         held_up = refused or full
         if not self._outruns(now, _CALM_LOAD):
@@ -48,6 +53,10 @@ class Demand:
     def load(self, now: float) -> float:
         """The work offered in the last seconds, over capacity."""
         return self._pool.service_rate.cost_s(self._windows, self._tokens) * self._kept(now) / _MEMORY_S
+
+    def present_load(self, now: float) -> float:
+        """The same for a reader, who must see a burst as it begins and as it ends."""
+        return self._pool.service_rate.cost_s(*self.offered.rate(now, 1, round(_MEMORY_S)))
 
     def overloaded_s(self, now: float) -> float:
         """For how long arrivals have outrun capacity; 0 unless that is longer than a burst."""

@@ -50,6 +50,11 @@ class Pool:
         return any(replica.up for replica in self.replicas)
 
     @property
+    def serving(self) -> int:
+        """How many replicas `service_rate` is of."""
+        return sum(replica.up for replica in self.replicas) or len(self.replicas) or 1
+
+    @property
     def capacity_per_s(self) -> float:
         """Windows of the recent size that the replicas can serve."""
         return sum(1 / replica.window_cost_s for replica in self.replicas if replica.up)

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from controller.capacity.needed import CATCH_UP_S
 from controller.core.request import WINDOW_AUDIO_S, Task
 from controller.core.scheduler import Scheduler
 from controller.jobs.job import Job
@@ -112,6 +113,7 @@ class Forecast:
     audio_s: float = 0.0
     wait_s: float = 0.0  # until the last job ends
     lateness_s: float = 0.0  # of the latest job, counted from now if it is already overdue
+    busy_replicas: float = 0.0  # that would end every job with none at risk
     _share: float = 1.0
     _in_flight_s: float = 0.0
     _lines: dict[str, _Line] = field(default_factory=dict)
@@ -141,6 +143,8 @@ class Forecast:
             left_s = np.array([Job.due_at_of(it.last_rank) for it in queue]) - made_at
             slack_s = float(np.min(left_s - _CAUTION * waits_s))
             forecast._lines[tenant] = _Line([it.last_rank for it in queue], waits_s, slack_s)
+            pool_share = _CAUTION * float(np.max(ahead_s / np.maximum(left_s, CATCH_UP_S)))
+            forecast.busy_replicas = max(forecast.busy_replicas, pool_share * scheduler.pool.serving)
             forecast.late_jobs += int(np.dot([it.jobs for it in queue], waits_s > left_s))
             forecast.audio_s += sum(it.audio_s for it in queue)
             forecast.wait_s = max(forecast.wait_s, float(waits_s[-1]))

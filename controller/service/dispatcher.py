@@ -27,7 +27,7 @@ from controller.core.request import Attributes, Outcome, Request, Window
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.service.errors import RequestError, after_fault, refused, unavailable
-from controller.service.events import Arrived, Bypassed, Draining, Ended, Events, Served
+from controller.service.events import Arrived, Bypassed, Draining, Ended, Events, Returned, Served
 from controller.service.fleet import Endpoint, Fleet, Weights
 from controller.service.record import RequestRecord, Stage
 
@@ -157,6 +157,10 @@ class Dispatcher:
     def kappa(self, attributes: Attributes) -> float:
         return self.scheduler.kappas.of(attributes.language, attributes.task)
 
+    def windows_in_flight(self, now: float) -> list[Returned]:
+        """As if they returned now."""
+        return [_as_returned(window, self.fleet.endpoints[window.replica], now) for window in self._calls]
+
     def unready(self) -> RequestError:
         return _stopping() if self.draining else self._refused_unread(Refusal.NO_BACKEND)
 
@@ -212,6 +216,7 @@ class Dispatcher:
         """End a request for a transcript, once its reply has gone or its client has. Call it exactly once."""
         self._release(record, _left_the_queue())
         record.close()
+        record.objectives = self.scheduler.settings.objectives
         self.events.publish(Ended(record))
 
     def bypass(self, record: RequestRecord, *, is_poll: bool = False) -> None:
@@ -313,6 +318,8 @@ class Dispatcher:
         # A callback runs exactly once, even for a task that is cancelled before it begins.
         call.add_done_callback(partial(self._returned, handle, window, endpoint, endpoint.weights))
         self._calls[window] = handle.calls[window] = call
+        if endpoint.backend.address not in handle.record.replicas:
+            handle.record.replicas += (endpoint.backend.address,)
         handle.follow()
 
     def _returned(
@@ -324,6 +331,7 @@ class Dispatcher:
         call: asyncio.Task[WindowReply],
     ) -> None:
         del self._calls[window], handle.calls[window]
+        self.events.publish(_as_returned(window, endpoint, time.monotonic()))
         taken_back = self._taken_back.pop(window, None)
         error = taken_back if call.cancelled() else call.exception()
         try:
@@ -411,6 +419,11 @@ class Dispatcher:
     def _take_back(self, window: Window, error: BackendError) -> None:
         if self._calls[window].cancel():
             self._taken_back.setdefault(window, error)
+
+
+def _as_returned(window: Window, endpoint: Endpoint, now: float) -> Returned:
+    request, sent_s = window.request, endpoint.replica.running[window]
+    return Returned(request.serial, request.attributes, window.audio_s, endpoint.backend.address, sent_s, now)
 
 
 def _stopping() -> RequestError:

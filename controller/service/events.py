@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from controller.backends.backend import Backend
+from controller.core.request import Attributes
 from controller.service.record import RequestRecord
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,17 @@ class Served(NamedTuple):
     tokens: int
     sent_s: float
     latency_s: float
+
+
+class Returned(NamedTuple):
+    """A window is no longer in flight, answered or not."""
+
+    serial: int  # its request's
+    attributes: Attributes
+    audio_s: float
+    address: str
+    sent_s: float
+    returned_s: float
 
 
 class Ended(NamedTuple):
@@ -51,7 +63,7 @@ class Draining(NamedTuple):
     """The daemon has begun to stop."""
 
 
-Event = Arrived | Served | Ended | Bypassed | NewWeights | Draining
+Event = Arrived | Served | Returned | Ended | Bypassed | NewWeights | Draining
 _Kind = TypeVar("_Kind", bound=Event)
 
 

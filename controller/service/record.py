@@ -21,6 +21,7 @@ from enum import StrEnum
 from typing import Protocol
 
 from controller.core.request import Outcome, Request
+from controller.core.slo import Objective
 from controller.service.errors import QUOTA_EXCEEDED
 
 
@@ -149,6 +150,7 @@ class RequestRecord(Request):
     prepare_s: float = math.nan  # until its first window was ready
     calls: int = 0  # windows queued
     retries: int = 0  # times that one was sent again after a fault
+    replicas: tuple[str, ...] = ()  # the addresses to which they were sent
     served_windows: int = 0
     served_audio_s: float = 0.0
     output_tokens: int = 0
@@ -157,6 +159,11 @@ class RequestRecord(Request):
     code: str | None = None  # of its error. It becomes a label, so it is one of our own words.
     param: str | None = None
     cause: str | None = None  # only of the server's faults: a message about a client's may quote it
+    objectives: tuple[Objective, ...] = ()  # those in force when it ended
+
+    @property
+    def missed(self) -> list[str]:
+        return [each.name for each in self.objectives if each.missed_by(self)]
 
     def uploaded(self) -> None:
         self.stages.enter(Stage.PREPROCESSING)

@@ -43,14 +43,15 @@ def log_requests(events: Events) -> None:
 
 def _log(record: RequestRecord, level: int) -> None:
     if _request_log.isEnabledFor(level):
-        _request_log.log(level, _encode(_line(record, level)))
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        _request_log.log(
+            level, _encode({"time": now, "level": logging.getLevelName(level), **fields_of(record)})
+        )
 
 
-def _line(record: RequestRecord, level: int) -> dict[str, object]:
+def fields_of(record: RequestRecord) -> dict[str, object]:
     attributes = record.attributes
     return {
-        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        "level": logging.getLevelName(level),
         "id": record.id,
         "door": record.frontend,
         "route": record.route,
@@ -68,9 +69,11 @@ def _line(record: RequestRecord, level: int) -> dict[str, object]:
         "calls": record.calls,
         "retries": record.retries,
         "tokens": record.output_tokens,
+        "replicas": record.replicas,
+        "missed": record.missed,
         "stages_ms": {stage: _to_ms(seconds) for stage, seconds in record.stages.seconds.items()},
         "total_ms": _to_ms(record.stages.total_s),
-        "latency_ms": _to_ms(record.latency_s),
+        "latency_ms": _to_ms(min(record.ended_s, record.stages.booked_s) - record.arrived_s),
     }
 
 

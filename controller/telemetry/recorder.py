@@ -33,14 +33,14 @@ _CLOCK_STEP_S = 1.0  # a smaller drift of the wall clock is not followed, so tha
 Row = RequestRow | WindowRow
 
 
-def subscribe_to_rows(events: Events, keep: Callable[[Row], None]) -> None:
+def subscribe_to_rows(events: Events, keep: Callable[[Row], None], *, background: bool = True) -> None:
     """Rows are on the monotonic clock."""
 
     def served(event: Served) -> None:
         keep(WindowRow(event.sent_s, event.audio_s, event.tokens, event.latency_s, event.address))
 
     def ended(event: Ended) -> None:
-        if _was_load(record := event.record):
+        if _was_load(record := event.record) and (background or not record.is_background):
             work = (record.served_audio_s, record.served_windows, record.output_tokens)
             times_s = (record.prepare_s, record.latency_s)
             keep(

@@ -21,11 +21,14 @@ from controller.core.slo import Attainment
 from controller.jobs.service import Jobs
 from controller.policy.summary import describe_objective
 from controller.service.dispatcher import Dispatcher
-from controller.service.events import Arrived, Ended
+from controller.service.events import Arrived, Bypassed, Ended
 from controller.service.fleet import Endpoint
 from controller.service.live_policy import LivePolicy
+from controller.service.record import Frontend, RequestRecord
 from controller.service.services import Services
+from controller.telemetry.explain import Explainer
 from controller.telemetry.shadow import Shadow
+from controller.telemetry.sizer import Sizer
 from controller.telemetry.traffic import (
     KEPT_S,
     Endings,
@@ -36,11 +39,14 @@ from controller.telemetry.traffic import (
     load_of,
     unix_time,
 )
+from controller.telemetry.words import counted, duration
 
 RECENT_S = 60.0  # the sentences here call it "the last minute"
 _SHARED_BELOW = 0.9
 _DECISIONS_SHOWN = 20
 _TENANTS_SHOWN = 50
+_CAUSES_SAID = 3
+_REASON_LASTS_S = 12.0  # while there is trouble, the gate reconsiders more often than this
 _PAST_THE_SECOND_S = 0.005  # uvloop's timers are in milliseconds, and can fire early
 
 
@@ -51,6 +57,8 @@ class State(StrEnum):
     DOWN = "down"
     OVERLOADED = "overloaded"
     MISSING = "missing"
+    REFUSING = "refusing"
+    UNCOVERED = "uncovered"
     HOLDING = "holding"
     IDLE = "idle"
 
@@ -61,11 +69,18 @@ class Verdict(NamedTuple):
     detail: str
 
 
-def judge(dispatcher: Dispatcher, recent: Sequence[Attainment], now: float) -> Verdict:
+class LastMinute(NamedTuple):
+    attainments: Sequence[Attainment]
+    completed: int
+    errors: Counter[tuple[str, Outcome]]  # by code and outcome
+    uncovered: int  # by any objective, open requests included
+
+
+def judge(dispatcher: Dispatcher, minute: LastMinute, open_requests: int, now: float) -> Verdict:
     scheduler = dispatcher.scheduler
     if dispatcher.draining:
         detail = (
-            f"New requests are refused, with {_counted(scheduler.open_requests, 'request')} left to finish."
+            f"New requests are refused, with {counted(scheduler.open_requests, 'request')} left to finish."
         )
         return Verdict(State.DRAINING, "Stopping", detail)
     if not dispatcher.ready:
@@ -73,24 +88,37 @@ def judge(dispatcher: Dispatcher, recent: Sequence[Attainment], now: float) -> V
         return Verdict(State.DOWN, "No backend is up", detail)
     if overloaded_s := scheduler.demand.overloaded_s(now):
         detail = (
-            f"For {_duration(overloaded_s)} more work has arrived than the engines can serve, and the load "
-            f"is now {scheduler.demand.load(now):.0%}. No order can cure that: add replicas, or admit less."
+            f"For {duration(overloaded_s)} more work has arrived than the engines can serve, and the load "
+            f"is now {scheduler.demand.present_load(now):.0%}. No order can cure that: add replicas, or "
+            "admit less."
         )
         return Verdict(State.OVERLOADED, "Arrivals have outrun capacity", detail)
-    return _judge_objectives(recent, scheduler.open_requests)
+    return _judge_traffic(minute, open_requests)
 
 
-def _judge_objectives(recent: Sequence[Attainment], open_requests: int) -> Verdict:
-    if failing := [each for each in recent if not each.holds]:
+def _judge_traffic(minute: LastMinute, open_requests: int) -> Verdict:
+    attainments, completed, errors, uncovered = minute
+    if failing := [each for each in attainments if not each.holds]:
         verb = "does" if len(failing) == 1 else "do"
-        headline = f"{len(failing)} of {_counted(len(recent), 'objective')} {verb} not hold"
+        headline = f"{len(failing)} of {counted(len(attainments), 'objective')} {verb} not hold"
         return Verdict(State.MISSING, headline, f"In the last minute: {'; '.join(map(_shortfall, failing))}.")
-    if any(each.requests for each in recent):
-        return Verdict(
-            State.HOLDING, "The objectives hold", "Over the last minute, counting what still waits."
+    if errors.total() > completed:
+        causes = ", ".join(f"{count:,} {code}" for (code, _), count in errors.most_common(_CAUSES_SAID))
+        detail = f"In the last minute {completed:,} completed, and {errors.total():,} did not: {causes}."
+        return Verdict(State.REFUSING, "Requests are being refused", detail)
+    is_judged = any(each.requests for each in attainments)
+    if uncovered and not is_judged and uncovered >= completed + open_requests:
+        detail = (
+            f"None matches the last minute's {counted(uncovered, 'request')}, so none can be missed. Compare "
+            "their tenants and classes in the log with what `shortcue check` says."
         )
-    if open_requests:
-        return Verdict(State.HOLDING, "The objectives hold", "Requests are under way, and none is late.")
+        return Verdict(State.UNCOVERED, "No objective covers this traffic", detail)
+    if is_judged or open_requests:
+        detail = (
+            "Over the last minute, counting what still waits." if is_judged else "No open request is late."
+        )
+        rest = f" No objective covers {counted(uncovered, 'other request')}." if uncovered else ""
+        return Verdict(State.HOLDING, "The objectives hold", detail + rest)
     return Verdict(
         State.IDLE, "Idle", "Ready. In the last minute no request has counted toward an objective."
     )
@@ -120,21 +148,24 @@ def job_notices(jobs: Jobs) -> list[str]:
     said, forecast = [f"Jobs are refused. {jobs.trouble}"] if jobs.trouble else [], jobs.forecast
     if forecast.late_jobs:
         said.append(
-            f"{_counted(forecast.late_jobs, 'job')} will be late at the present load. Add replicas, or "
+            f"{counted(forecast.late_jobs, 'job')} will be late at the present load. Add replicas, or "
             "cancel some."
         )
     return said
 
 
-def explain_order(scheduler: Scheduler, switches: Sequence[Decision]) -> str:
+def explain_order(scheduler: Scheduler, decisions: Sequence[Decision], now: float) -> str:
+    """A reason is given only while it may still be true. The list of switches keeps the old ones."""
     settings = scheduler.settings
     if settings.observing:
         return "Observe mode forwards everything at once, in arrival order."
     if settings.pinned_order:
         return "The policy pins it."
-    if switches and (last_switch := switches[-1]).after is scheduler.order:
-        return f"{last_switch.trigger[:1].upper()}{last_switch.trigger[1:]}, and {last_switch.reason}."
-    return "No other order has been clearly better so far."
+    if not scheduler.queue:
+        return "Nothing waits, so the order makes no difference now."
+    if decisions and (age_s := now - (last := decisions[-1]).at_s) < _REASON_LASTS_S:
+        return f"Reconsidered {max(1, round(age_s))} s ago, as {last.trigger}: {last.reason}."
+    return "Nothing in the queue calls for another order."
 
 
 def _shortfall(attainment: Attainment) -> str:
@@ -144,18 +175,12 @@ def _shortfall(attainment: Attainment) -> str:
     return f"{objective.name} had {per_cent:g}% on time, and needs {objective.percentile:g}%"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
-
 class Status:
     """Follows the events, and samples the daemon once a second for as long as there is traffic."""
 
-    def __init__(self, services: Services, loop: ControlLoop, shadow: Shadow, jobs: Jobs) -> None:
+    def __init__(
+        self, services: Services, loop: ControlLoop, shadow: Shadow, jobs: Jobs, sizer: Sizer
+    ) -> None:
         self._policy = services.policy
         self._dispatcher = services.dispatcher
         self._scheduler = services.dispatcher.scheduler
@@ -163,6 +188,8 @@ class Status:
         self._loop = loop
         self._shadow = shadow
         self._jobs = jobs
+        self._sizer = sizer
+        self.explainer = Explainer(services.dispatcher)
         self.traffic = Traffic(self._scheduler)
         self._timeline = Timeline(self._scheduler, loop, self.traffic)
         self._is_sampling = False
@@ -170,6 +197,7 @@ class Status:
         self._started = round(time.time(), 3)
         services.events.subscribe(Arrived, self._arrived)
         services.events.subscribe(Ended, self._ended)
+        services.events.subscribe(Bypassed, self._bypassed)
 
     def report(self, history_s: float | None = None) -> Json:
         now = time.monotonic()
@@ -177,11 +205,15 @@ class Status:
         late_open = {each: self.traffic.late_open(each, now) for each in settings.objectives}
         recent = [self.traffic.attainment(each, now - RECENT_S, late) for each, late in late_open.items()]
         ended = sum((second.ended for second in self.traffic.since(now - RECENT_S)), Endings())
+        errors = sum((second.errors for second in self.traffic.since(now - RECENT_S)), Endings())
+        minute = LastMinute(
+            recent, count_of(ended, Outcome.COMPLETED), errors, self.traffic.uncovered(now - RECENT_S)
+        )
         return {
             "time": unix_time(now),
             "started": self._started,
             "version": self._version,
-            **judge(dispatcher, recent, now)._asdict(),
+            **judge(dispatcher, minute, len(self.traffic.open), now)._asdict(),
             "notices": notices(dispatcher, policy) + job_notices(self._jobs),
             "ready": dispatcher.ready,
             "draining": dispatcher.draining,
@@ -196,8 +228,14 @@ class Status:
             },
             "objectives": [self._objective(each, late_open[each.objective], now) for each in recent],
             "outcomes": {outcome: count_of(ended, outcome) for outcome in Outcome},
+            "errors": [
+                {"code": code, "outcome": outcome, "count": count}
+                for (code, outcome), count in errors.most_common()
+            ],
+            "uncovered": minute.uncovered,
+            "recent_misses": self.explainer.recent_misses(),
             **self._load(now),
-            **self._order(),
+            **self._order(now),
             "kappa": self._kappas(Task.TRANSCRIBE),
             "kappa_translating": self._kappas(Task.TRANSLATE),
             "replicas": list(map(_replica, dispatcher.fleet.endpoints)),
@@ -215,7 +253,17 @@ class Status:
 
     def _ended(self, event: Ended) -> None:
         self.traffic.ended(event.record)
+        self._count_error(event.record)
         self._sample_soon()
+
+    def _bypassed(self, event: Bypassed) -> None:
+        """A job that is refused, or a post to a wrong address, is a client in trouble too. A probe is not."""
+        if event.record.route.startswith("POST ") or event.record.frontend is Frontend.GRPC:
+            self._count_error(event.record)
+
+    def _count_error(self, record: RequestRecord) -> None:
+        if record.outcome and record.outcome not in (Outcome.COMPLETED, Outcome.CANCELLED):
+            self.traffic.failed(record.code or record.outcome, record.outcome, record.ended_s)
 
     def _sample_soon(self) -> None:
         if not self._is_sampling:
@@ -252,6 +300,7 @@ class Status:
             "load": load_of(scheduler, now),
             "capacity_per_s": scheduler.pool.capacity_per_s,
             "capacity_range_per_s": scheduler.pool.capacity_range_per_s,
+            "replicas_needed": self._sizer.replicas_needed(now),
             "overloaded_s": scheduler.demand.overloaded_s(now),
             "in_flight": sum(len(replica.running) for replica in scheduler.replicas),
             "in_flight_limit": sum(replica.limit for replica in scheduler.replicas),
@@ -274,13 +323,13 @@ class Status:
             "trouble": jobs.trouble,
         }
 
-    def _order(self) -> Json:
+    def _order(self, now: float) -> Json:
         loop, scheduler = self._loop, self._scheduler
         newest = islice(reversed(loop.decisions), _DECISIONS_SHOWN)
         return {
             "order": scheduler.order,
             "fill": scheduler.fill,
-            "order_reason": explain_order(scheduler, loop.last_switches),
+            "order_reason": explain_order(scheduler, loop.decisions, now),
             "adaptive": scheduler.settings.pinned_order is None,
             "switches": loop.switches.total(),
             "decisions": [decision.as_json(unix_time(decision.at_s)) for decision in newest],

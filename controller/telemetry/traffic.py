@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -26,6 +26,8 @@ class Second:
     start_s: int
     arrivals: int = 0
     missed: int = 0  # requests, however many objectives each one missed
+    uncovered: int = 0  # completed, and judged by no objective
+    errors: Counter[tuple[str, Outcome]] = field(default_factory=Counter)  # by code and outcome
     ended: Endings = field(default_factory=Endings)
     # Keyed by the whole objective, so that one which a reload has changed starts afresh.
     met_by_objective: Counter[Objective] = field(default_factory=Counter)
@@ -48,14 +50,26 @@ class Traffic:
         self.open.pop(request, None)
         second = self.second_at(request.ended_s)
         second.ended[request.attributes.tenant, request.outcome] += 1
-        missed_any = False
+        missed_any = is_covered = False
         for objective in self._scheduler.settings.objectives:
             if (missed := objective.missed_by(request)) is not None:
                 (second.missed_by_objective if missed else second.met_by_objective)[objective] += 1
-                missed_any |= missed
+                missed_any, is_covered = missed_any or missed, True
         second.missed += missed_any
         if request.outcome is Outcome.COMPLETED:
+            second.uncovered += not is_covered
             second.latencies_s.append(request.latency_s)
+
+    def failed(self, code: str, outcome: Outcome, now: float) -> None:
+        self.second_at(now).errors[code, outcome] += 1
+
+    def uncovered(self, start_s: float) -> int:
+        """The requests that no objective covers: those that have completed since then, and the open ones."""
+        matches = [each.match for each in self._scheduler.settings.objectives]
+        still_open = self._count_open(
+            lambda it: not any(each.covers(it.attributes, it.audio_s) for each in matches)
+        )
+        return still_open + sum(second.uncovered for second in self.since(start_s))
 
     def second_at(self, now: float) -> Second:
         """The second that is being counted. Time does not go back, so an earlier `now` gets the newest."""
@@ -76,21 +90,21 @@ class Traffic:
 
     def late_open(self, objective: Objective, now: float) -> int:
         """The requests that have not ended, and are misses whatever happens next."""
-
-        def count_late(requests: list[Request]) -> int:
-            return sum(
+        return self._count_open(
+            lambda each: (
                 now - each.arrived_s > objective.allowance_s(each.audio_s)
                 and objective.match.covers(each.attributes, each.audio_s)
-                for each in requests
             )
+        )
 
+    def _count_open(self, is_counted: Callable[[Request], bool]) -> int:
         # The newest are all counted, since a few commands may wait among thousands of files.
         requests, half = list(self.open), MOST_SCANNED // 2
-        late_open = count_late(requests[-half:])
+        count = sum(map(is_counted, requests[-half:]))
         if older := requests[:-half]:
             sample = older[:: math.ceil(len(older) / half)]
-            late_open += round(count_late(sample) * len(older) / len(sample))
-        return late_open
+            count += round(sum(map(is_counted, sample)) * len(older) / len(sample))
+        return count
 
 
 def count_of(ended: Endings, outcome: Outcome) -> int:
@@ -104,7 +118,7 @@ def unix_time(at_s: float) -> float:
 
 def load_of(scheduler: Scheduler, now: float) -> float | None:
     """With no replica up there is no capacity to compare the work with."""
-    return round(scheduler.demand.load(now), 3) if scheduler.pool.capacity_per_s else None
+    return round(scheduler.demand.present_load(now), 3) if scheduler.pool.capacity_per_s else None
 
 
 @dataclass(slots=True)

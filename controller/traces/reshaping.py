@@ -16,6 +16,7 @@ _SPAN_RATIO = 1.25
 _TICKS_S = (3600.0, 60.0, 1.0)
 _LONGEST_BLOCK = 1500  # requests; it bounds the search, and a longer steady spell is just several blocks
 _SHORTEST_BLOCK_S = 1e-3
+_LEVELLED_OVER_S = 60.0
 
 
 def coarse_tick_s(requests: Table) -> float | None:
@@ -83,6 +84,27 @@ def _work(requests: Table, usual: Table) -> _Floats:
     """In mean requests of the usual ones: half by its windows, and half by its audio."""
     windows, usual_windows = (np.ceil(each["audio_s"] / WINDOW_AUDIO_S) for each in (requests, usual))
     return np.asarray((windows / usual_windows.mean() + requests["audio_s"] / usual["audio_s"].mean()) / 2)
+
+
+def levelled(requests: Table, count: int) -> Table:
+    """So many of them, repeated if need be, at one a second. Bursts stay, but not slower swings of the rate.
+
+    Each new time is the mean, over the minute around the old one, of the number that had arrived.
+    """
+    at_s = requests["at_s"] - requests["at_s"][0]
+    half_s = min(_LEVELLED_OVER_S / 2, max(at_s[-1], _SHORTEST_BLOCK_S))
+    mirrored_s = np.concatenate([-at_s[::-1], at_s, 2 * at_s[-1] - at_s[::-1]])  # or the ends would look calm
+    sums_s = np.append(0.0, np.cumsum(mirrored_s))
+
+    def integral(until_s: _Floats) -> _Floats:
+        arrived = np.searchsorted(mirrored_s, until_s)
+        return np.asarray(arrived * until_s - sums_s[arrived])
+
+    gaps = np.maximum(0.0, np.diff(integral(at_s + half_s) - integral(at_s - half_s))) / (2 * half_s)
+    repeated = np.resize(requests, count)
+    repeated["at_s"] = np.cumsum(np.resize(np.append(1.0, gaps), count))
+    repeated["at_s"] *= count / repeated["at_s"][-1]
+    return repeated
 
 
 def grown(requests: Table, factor: float) -> Table:

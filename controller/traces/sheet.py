@@ -46,7 +46,7 @@ _GROUPED_WITH_DECIMAL_COMMA = re.compile(r"[1-9]\d{0,2}([. ]\d{3})+,\d+")
 _CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d([.,]\d+)?)")
 _NO_VALUE = {"", "-", "null", "none", "nan", "na", "n/a", "#n/a", "\\n"}  # the last is a database's \N
 # journalctl, `kubectl logs --prefix` and Compose put their own words before the daemon's.
-_JSON_OBJECT = re.compile(r'(?:[^"{]{0,300} (?=\{"time":)|[ \[]*)(\{ *"[^"]+" *:.*)')
+_JSON_OBJECT = re.compile(r'(?:[^"{]{0,300} (?=\{"time":)| *)(\{ *"[^"]+" *:.*)')
 _FOOTER = re.compile(r"((grand|sub) ?)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 
 _LATEST_UNIX_S = 1e11
@@ -139,6 +139,8 @@ class Sheet:
         self.broken_lines: list[int] = []  # of JSON that was cut short
         self._rows: list[tuple[str, ...]] = []
         self.has_decimal_commas: Callable[[], bool] = cache(self._shows_decimal_commas)  # its parts share it
+        if lines[0].strip() == "[" or lines[0].startswith("[{"):
+            lines = _one_object_a_line(lines)
         if any(map(_JSON_OBJECT.fullmatch, lines[:_JSON_WITHIN_LINES])):
             self._read_json(lines)
         else:
@@ -201,7 +203,7 @@ class Sheet:
             if not (found := _JSON_OBJECT.fullmatch(line)):
                 continue
             try:
-                fields = decoder.decode(found[1].rstrip(", ]"))
+                fields = decoder.decode(found[1])
             except (ValueError, RecursionError):
                 self.broken_lines.append(number)
                 continue
@@ -243,6 +245,13 @@ class Sheet:
         wanted = ", ".join(f"{name}_s" for name in names[:3])
         cause = f"has no column with a name such as {wanted} in its first {len(top)} lines"
         raise unusable(self.path, f"{cause}; name yours with --columns time=NAME,audio=NAME")
+
+
+def _one_object_a_line(lines: list[str]) -> list[str]:
+    """Of a JSON array. Its items' numbers then stand for line numbers."""
+    with suppress(ValueError, RecursionError):
+        return [json.dumps(item) for item in json.loads("\n".join(lines))]
+    return lines
 
 
 def words(title: str) -> str:

@@ -1,15 +1,15 @@
 # Values for the prometheus-adapter Helm chart, which gives both autoscalers their metric.
 rules:
   custom: # for the sidecar
-    - seriesQuery: shortcue_backlog_seconds{namespace!="",pod!=""}
+    - seriesQuery: shortcue_replicas_needed{namespace!="",pod!=""}
       resources:
         overrides:
           namespace: { resource: namespace }
           pod: { resource: pod }
-      metricsQuery: avg by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
-  external: # for the gateway
-    - seriesQuery: shortcue_backlog_seconds{namespace!=""}
+      metricsQuery: max by (<<.GroupBy>>) (<<.Series>>{<<.LabelMatchers>>})
+  external: # for the gateway; a pod that two jobs scrape counts once
+    - seriesQuery: shortcue_replicas_needed{namespace!=""}
       resources:
         overrides:
           namespace: { resource: namespace }
-      metricsQuery: avg(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
+      metricsQuery: sum(max by (pod) (<<.Series>>{<<.LabelMatchers>>}))

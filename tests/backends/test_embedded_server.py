@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,8 @@ from tritonclient.utils import InferenceServerException
 from controller.backends.backend import BackendUnavailableError, WindowQuery
 from controller.backends.embedded import EmbeddedTritonError, Tuning, embedded_timed, embedded_whisper
 from controller.backends.embedded.environment import prepare_environment
+from controller.bench.engine import Engine, EngineChoice
+from controller.bench.loads import Load
 from controller.simulation.engines import SlotsModel
 from tests.support.triton import connected, silence
 
@@ -72,6 +75,9 @@ def test_it_ends_with_the_command_that_started_it(ending, status):
             (supervisor,) = psutil.Process(owner.pid).children()
             processes, files = footprint(supervisor.pid)
             listening = [c.laddr for c in processes[1].net_connections() if c.status == psutil.CONN_LISTEN]
+            with ExitStack() as stack:
+                choice = EngineChoice(f"127.0.0.1:{listening[0].port}", None, None, Tuning(), None)
+                assert Engine(choice, Load("calm"), stack).facts.name == "a100"  # as a report calls it
         finally:
             owner.send_signal(ending)
     assert owner.returncode == status

@@ -170,7 +170,7 @@ async def test_observe_mode_does_not_let_a_job_flood_the_engine(tmp_path):
 async def test_a_backlog_is_no_load_until_a_job_will_be_late_and_then_everything_says_so(tmp_path):
     async def readings():
         metrics = samples((await client.call("GET", "/metrics"))[1])
-        names = ("open_jobs", "late_jobs", "backlog_seconds", "load_ratio")
+        names = ("open_jobs", "late_jobs", "backlog_seconds", "load_ratio", "replicas_needed")
         return [metrics[name,] for name in names], (await client.call("GET", "/status"))[1]
 
     async with job_daemon(tmp_path) as client:
@@ -180,14 +180,15 @@ async def test_a_backlog_is_no_load_until_a_job_will_be_late_and_then_everything
         easy = await client.submit(LONG, due="1h", language="en")
         await until(lambda: jobs.forecast.wait_s and dispatcher.scheduler.backlog_s)
         metrics, status = await readings()
-        assert (metrics, status["notices"]) == ([1, 0, 0, 0], [])
+        assert (metrics, status["notices"]) == ([1, 0, 0, 0, pytest.approx(0.45, abs=0.05)], [])
         assert not (await client.get(easy))["late"]
 
         _, hopeless = await client.post(LONG, due="10min")
         assert hopeless["late"] and hopeless["expected_at"] > hopeless["due_at"] > time.time()
         await until(lambda: jobs.forecast.late_jobs)
-        (_, late, backlog_s, _), status = await readings()
+        (_, late, backlog_s, _, needed), status = await readings()
     assert (late, status["jobs"]["late"], backlog_s) == (1, 1, pytest.approx(1570, abs=60))
+    assert needed == pytest.approx(1.25 * 1167 / 600 / 0.9, rel=0.05)
     assert status["notices"][0].startswith("1 job will be late")
     assert (status["arrival_rate_per_s"], status["tenants"]) == (0, [])
 

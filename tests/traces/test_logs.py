@@ -29,6 +29,7 @@ def saved(tmp_path):
         ("time,audio_s", "[02/Mar/2026:09:00:00 +0000],1.125", "[02/Mar/2026:09:00:07 +0000],3"),
         ('{"created_at": 5, "audio_s": 1.125, "a": {}}', '{"audio_s": "3", "b": "1,5", "created_at": 12}'),
         ('[{"time": 5, "audio_ms": 1125},', ' {"time": 12, "audio_ms": 3000}]'),
+        ("[", " {", '  "time": 5,', '  "audio_s": 1.125', " },", ' {"time": 12, "audio_s": 3}', "]"),
     ],
 )
 def test_other_servers_logs_read_the_same(saved, lines):

@@ -16,7 +16,7 @@ const FILLS = {
 };
 const HOLDS = {
   true: { tone: "good", word: "✓ holds" },
-  false: { tone: "bad", word: "✕ missed" },
+  false: { tone: "bad", word: "✕ does not hold" },
   null: { tone: "note", word: "no requests" },
 };
 
@@ -30,6 +30,8 @@ export function showCards(status) {
   show("engines", engines(status));
   show("queue", queue(status));
   show("order", order(status));
+  show("errors", errors(status));
+  document.getElementById("refused").hidden = !status.errors.length;
   show("replicas", replicas(status));
   show("tenants", tenants(status));
   show("learned", learned(status));
@@ -47,7 +49,7 @@ function identity(status) {
 function objective(each) {
   const { tone, word } = HOLDS[each.holds];
   const counts = [
-    each.attainment_10min != null && `${attainment(each.attainment_10min)} over 10 min`,
+    each.attainment_10min != null && `${attainment(each.attainment_10min)} on time over 10 min`,
     each.late_open > 0 && `${number(each.late_open)} late and not yet done`,
   ];
   const notes = [each.description, counts.filter(Boolean).join(" · ")];
@@ -58,9 +60,8 @@ function objective(each) {
     html(
       "p",
       { class: `result ${tone}` },
-      each.holds != null && html("b", {}, attainment(each.attainment)),
-      " ",
-      word,
+      each.holds != null && [html("b", {}, attainment(each.attainment)), " on time "],
+      html("span", {}, each.holds === false ? `✕ needs ${each.percentile}%` : word),
     ),
     notes.map((note) => html("p", { class: "note" }, note)),
   );
@@ -75,7 +76,7 @@ function engines(status) {
     facts([
       ["In flight", limited ? `${number(status.in_flight)} of ${number(limit)}` : number(status.in_flight)],
       ["Capacity", capacity(status)],
-      ["Replicas up", `${up.length} of ${status.replicas.length}`],
+      ["Replicas", `${up.length} of ${status.replicas.length} up, ${number(status.replicas_needed, 1)} needed`],
       ["Live sessions", number(status.live_sessions)],
     ]),
   ];
@@ -88,16 +89,21 @@ function capacity({ capacity_per_s: usual, capacity_range_per_s: [least, most] }
 }
 
 function queue(status) {
-  const ended = (...outcomes) => outcomes.reduce((sum, outcome) => sum + status.outcomes[outcome], 0);
+  const failed = status.errors.reduce((sum, each) => sum + each.count, 0);
   return [
     figure(number(status.queued_requests), "waiting"),
     facts([
       ["Their audio", duration(status.queued_audio_s)],
       ["Time to clear", status.ready || status.draining ? duration(status.backlog_s) : "–"],
       ["Longest wait", duration(status.oldest_wait_s)],
-      ["Refused, last minute", number(ended("rejected", "shed", "expired", "unavailable"))],
+      ["Refused or failed, last minute", html("span", { class: failed ? "bad" : "" }, number(failed))],
     ]),
   ];
+}
+
+function errors(status) {
+  const rows = status.errors.map((each) => [each.code, each.outcome, number(each.count)]);
+  return table("Refused or failed", ["Cause", "Outcome", "Requests"], rows);
 }
 
 function order(status) {

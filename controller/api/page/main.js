@@ -1,13 +1,14 @@
 // Polls the daemon, keeps its history, and hands each answer to the parts of the page.
 
 import { showCards } from "./cards.js";
+import { ask, useKey } from "./daemon.js";
 import { show } from "./dom.js";
+import { showMisses } from "./explain.js";
 import { clock } from "./format.js";
 import { showSwitches } from "./switches.js";
 import { showTimeline } from "./timeline.js";
 
 const POLL_MS = 1000;
-const TIMEOUT_MS = 4000;
 const KEPT_S = 600;
 const OVERLAP_S = 5;
 const SYMBOLS = {
@@ -17,11 +18,19 @@ const SYMBOLS = {
   overloaded: "▲",
   down: "✕",
   draining: "■",
+  refusing: "✕",
+  uncovered: "?",
   silent: "?",
+  locked: "!",
+};
+const KEY_REFUSALS = {
+  invalid_api_key: "The key is missing, or was refused",
+  permission_denied: "This key may not monitor",
 };
 
 const report = document.getElementById("report");
 const pause = document.getElementById("pause");
+const unlock = document.getElementById("unlock");
 let latest = null; // the last answer, with the seconds of the earlier ones
 let askedMs = -Infinity;
 let paused = false;
@@ -29,21 +38,17 @@ let paused = false;
 async function poll() {
   try {
     if (paused || document.hidden) return;
-    const answer = await ask().catch(showSilence);
+    const answer = await askStatus().catch(showFailure);
     if (answer && !paused) accept(answer);
   } finally {
     setTimeout(poll, POLL_MS);
   }
 }
 
-async function ask() {
+async function askStatus() {
   const startedMs = Date.now();
   const spanS = Math.ceil(Math.min(KEPT_S, Math.abs(startedMs - askedMs) / 1000 + OVERLAP_S));
-  // Built from its parts, since fetch refuses the user and password that the page's own address may hold.
-  const url = `${location.origin}${location.pathname}status?history=${spanS}`;
-  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return { status: await response.json(), startedMs };
+  return { status: await ask(`status?history=${spanS}`), startedMs };
 }
 
 function accept({ status, startedMs }) {
@@ -60,10 +65,12 @@ function accept({ status, startedMs }) {
   askedMs = restarted ? -Infinity : startedMs;
 
   report.hidden = false;
+  unlock.hidden = true;
   report.classList.remove("stale");
   showVerdict(status);
   show("updated", `live · ${clock(status.time)}`);
   showCards(status);
+  showMisses(status.recent_misses);
   showSwitches(status.history.switches);
   drawTimeline();
 }
@@ -76,19 +83,16 @@ function showVerdict({ state, headline, detail }) {
   show("detail", detail);
 }
 
-function showSilence(error) {
-  const causes = {
-    TimeoutError: "It timed out",
-    TypeError: "The connection failed",
-    SyntaxError: "The reply is not JSON",
-  };
+function showFailure({ code, message }) {
   const since = latest ? ` What is below is from ${clock(latest.time)}.` : "";
-  const headline = error.message === "HTTP 401" ? "The key was refused" : "The daemon is not answering";
-  showVerdict({
-    state: "silent",
-    headline,
-    detail: `${causes[error.name] ?? error.message}; trying again.${since}`,
-  });
+  const refusal = KEY_REFUSALS[code];
+  const headline = code ? "The daemon refused this page" : "The daemon is not answering";
+  showVerdict(
+    refusal
+      ? { state: "locked", headline: refusal, detail: `The daemon is running.${since}` }
+      : { state: "silent", headline, detail: `${message} Trying again.${since}` },
+  );
+  unlock.hidden = !refusal;
   show("updated", "not live");
   report.classList.add("stale");
 }
@@ -101,6 +105,11 @@ pause.addEventListener("click", () => {
   paused = !paused;
   show("pause", paused ? "Resume" : "Pause");
   if (paused) show("updated", latest ? `paused at ${clock(latest.time)}` : "paused");
+});
+unlock.addEventListener("submit", (event) => {
+  event.preventDefault();
+  useKey(document.getElementById("key").value);
+  unlock.reset();
 });
 document.getElementById("span").addEventListener("change", drawTimeline);
 window.addEventListener("resize", drawTimeline);

@@ -1,9 +1,8 @@
-// The list of switches, each with the scores that decided it.
+// The list of switches, each with the predictions that decided it.
 
 import { html, table } from "./dom.js";
-import { clock, duration, number, rate, sentence } from "./format.js";
+import { attainment, clock, duration, number, rate, sentence } from "./format.js";
 
-const SCORES = ["Order", "Violation", "Miss budgets spent", "Mean latency"];
 const list = document.getElementById("switches");
 const items = new Map(); // by the switch's number; a switch never changes, so each is built once
 
@@ -33,10 +32,11 @@ list.addEventListener("click", () => (list.dataset.chosen = ""));
 function describe(each) {
   const { inputs } = each;
   const role = { [each.from]: " (was on)", [each.to]: " ✓\u00a0chosen" };
+  const objectives = Object.keys(each.scores[each.to]?.on_time ?? {});
+  const headings = ["Predicted", ...objectives.map((name) => `${name}, on time`), "Mean latency"];
   const rows = Object.entries(each.scores).map(([order, score]) => [
     html("span", { class: order === each.to ? "good" : "" }, order + (role[order] ?? "")),
-    number(score.violation, 2),
-    number(score.budget_spent, 2),
+    ...objectives.map((name) => attainment(score.on_time[name])),
     duration(score.mean_latency_s),
   ]);
   const seen =
@@ -65,10 +65,10 @@ function describe(each) {
           "p",
           { class: "note" },
           seen,
-          scored && " Scores are predictions; lower is better, and the left counts first.",
+          scored && " Each order was tried on that queue and on the arrivals to be expected.",
         ),
       ),
-      scored && table(`Scores of switch ${each.number}`, SCORES, rows),
+      scored && table(`Predictions for switch ${each.number}`, headings, rows),
     ),
   );
 }

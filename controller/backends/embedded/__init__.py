@@ -79,19 +79,24 @@ def embedded_whisper(
 
 @contextmanager
 def embedded_timed(
-    engine: EngineModel, *, port: int | None = None, seed: int = 0, kappa: Mapping[str, float] | None = None
+    engine: EngineModel,
+    *,
+    port: int | None = None,
+    seed: int = 0,
+    kappa: Mapping[str, float] | None = None,
+    name: str = "",
 ) -> Iterator[EmbeddedTriton]:
     """Host a modelled engine that sleeps instead of computing. `kappa` overrides its languages' own."""
-    model = timed_model(engine, seed=seed, kappa=kappa)
+    model = timed_model(engine, seed=seed, kappa=kappa, name=name)
     with run_triton(prepare_environment(), [model], port=port) as triton:
         yield triton
 
 
 def timed_model(
-    engine: EngineModel, *, seed: int = 0, kappa: Mapping[str, float] | None = None
+    engine: EngineModel, *, seed: int = 0, kappa: Mapping[str, float] | None = None, name: str = ""
 ) -> HostedModel:
     parameters = {"engine": json.dumps(asdict(engine)), "seed": seed, "kappa": json.dumps(dict(kappa or {}))}
-    return shipped_model("whisper_timed", parameters)
+    return shipped_model("whisper_timed", parameters | {"engine_name": name})
 
 
 def _choose_device(environment: Environment, folder: Path, tuning: Tuning) -> str:

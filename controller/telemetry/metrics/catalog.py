@@ -80,14 +80,15 @@ CATALOG = {
     "queued_requests": _gauge("Requests with a window waiting."),
     "queued_audio_seconds": _gauge("Audio that waits to be sent."),
     "oldest_wait_seconds": _gauge("The longest that a waiting window has waited."),
-    "backlog_seconds": _gauge(
-        "Predicted time to serve all that waits. Jobs add only their lateness. Scale on this."
-    ),
+    "backlog_seconds": _gauge("Predicted time to serve all that waits. Jobs add only their lateness."),
     "order": _gauge("1 for the order in force.", "order"),
     "fill": _gauge("1 for the fill in force.", "fill"),
     "order_switches_total": _counter("Switches to each order, by what set them off.", "order", "reason"),
     "kappa": _gauge("Tokens per second of audio, as learned.", "language", "task"),
     # Replicas
+    "replicas_needed": _gauge(
+        "How many the objectives need at the present load, not rounded up. Scale on this."
+    ),
     "replicas_up": _gauge("Replicas that are in use."),
     "replica_up": _gauge("1 while it is in use, and 0 while it is down or ejected.", "replica"),
     "replica_ejections_total": _counter("Times that it was taken out of use.", "replica"),

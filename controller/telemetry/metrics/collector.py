@@ -32,6 +32,7 @@ from controller.service.record import Frontend, RequestRecord, Stage
 from controller.service.services import Services
 from controller.telemetry.log import relay
 from controller.telemetry.metrics.catalog import Histogram, Reading, families
+from controller.telemetry.sizer import Sizer
 from controller.telemetry.traffic import Traffic
 
 _LATENCY_EDGES_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
@@ -155,8 +156,11 @@ class RequestMetrics:
 
 
 class Metrics:
-    def __init__(self, services: Services, loop: ControlLoop, traffic: Traffic, jobs: Jobs) -> None:
+    def __init__(
+        self, services: Services, loop: ControlLoop, traffic: Traffic, jobs: Jobs, sizer: Sizer
+    ) -> None:
         self._jobs = jobs
+        self._sizer = sizer
         self._services = services
         self._loop = loop
         self._traffic = traffic
@@ -184,7 +188,8 @@ class Metrics:
             "duration_drift_ratio": seen.duration_drift,
             "capacity_windows_per_second": scheduler.pool.capacity_per_s,
             "capacity_bound_windows_per_second": {"lower": least_per_s, "upper": most_per_s},
-            "load_ratio": scheduler.demand.load(now),
+            "load_ratio": scheduler.demand.present_load(now),
+            "replicas_needed": self._sizer.replicas_needed(now),
             "overloaded_seconds": scheduler.demand.overloaded_s(now),
             "open_requests": scheduler.open_requests,
             "queued_requests": seen.queued_requests,

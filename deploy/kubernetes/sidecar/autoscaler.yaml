@@ -10,14 +10,8 @@ spec:
   metrics:
     - type: Pods
       pods:
-        metric: { name: shortcue_backlog_seconds }
-        target: { type: AverageValue, averageValue: "1" }
+        metric: { name: shortcue_replicas_needed }
+        target: { type: AverageValue, averageValue: 900m } # Kubernetes ignores an excess of up to a tenth
   behavior:
-    scaleUp: # a model takes minutes to load, and the backlog grows meanwhile
-      stabilizationWindowSeconds: 30
-      policies:
-        - { type: Pods, value: 2, periodSeconds: 180 }
-    scaleDown: # the backlog is near 0 at any load below capacity, so it cannot tell how many to drop
-      stabilizationWindowSeconds: 900
-      policies:
-        - { type: Pods, value: 1, periodSeconds: 900 }
+    scaleDown:
+      stabilizationWindowSeconds: 300

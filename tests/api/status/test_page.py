@@ -10,10 +10,13 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from playwright.async_api import async_playwright, expect
 
+from controller.core.cost.latency import ServiceRate
 from controller.core.fill import Fill
+from controller.core.offered import Offered
 from controller.core.replicas import Replica
 from controller.telemetry.shadow import Shadow
 from tests.support.observed import KEY, observed, shadow_report
+from tests.support.whole_daemon import upload
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
@@ -82,9 +85,13 @@ async def test_it_follows_a_drifting_load_behind_a_prefix_and_a_key(page, tmp_pa
             await expect(headline).to_have_text("1 of 2 objectives does not hold")
             await expect(page.locator("#queue")).to_contain_text("15 waiting")
             await expect(page.locator("#objectives")).to_contain_text("12 late and not yet done")
+            await expect(page.locator(".result").last).to_have_text("0% on time ✕ needs 95%")
             await expect(page.locator("#timeline .switch").first).to_be_visible()
+            await expect(page.locator("#order")).to_contain_text("s ago, as ")
             await page.reload()  # one who comes late sees it all too
             await check_the_first_switch(page, (await seen.status(history=0))["history"])
+        await expect(page.locator("#order .reason")).to_contain_text("Nothing waits")
+        await check_an_explanation(page)
         await check_that_names_stay_text(page)
 
         await seen.lose_the_backend()
@@ -103,14 +110,26 @@ async def check_the_first_switch(page, history):
     await expect(details).to_contain_text(switch["reason"])
     for order, score in switch["scores"].items():
         row = details.get_by_role("row").filter(has_text=order)
-        assert float(await row.get_by_role("cell").first.inner_text()) == pytest.approx(
-            score["violation"], abs=0.01
-        )
+        shown = await row.get_by_role("cell").all_inner_texts()
+        shares = [float(each.removesuffix("%")) / 100 for each in shown[:-1]]
+        assert shares and shares == pytest.approx(list(score["on_time"].values()), abs=0.001)
+    await expect(details.get_by_role("columnheader").nth(-2)).to_contain_text(", on time")
 
     await page.keyboard.press("Enter")
     await expect(details.get_by_role("table")).to_be_hidden()
     await page.locator("#timeline").press("ArrowLeft")
     await expect(page.locator("#readout")).to_contain_text("waiting")
+
+
+async def check_an_explanation(page):
+    await page.locator("#misses button").first.click()
+    explanation = page.locator("#explanation")
+    await expect(explanation).to_contain_text("It missed instant, which allows 1 ms, by")
+    await expect(explanation.get_by_role("region", name="Ahead of it")).to_contain_text(TENANT)
+    assert await explanation.locator("script").count() == 0
+    await page.locator("#request").fill("a&b <i>")
+    await page.keyboard.press("Enter")
+    await expect(explanation).to_contain_text("does not remember a request 'a&b <i>'")
 
 
 async def check_that_names_stay_text(page):
@@ -142,5 +161,52 @@ async def test_it_says_when_the_daemon_is_gone_and_recovers_with_the_next(page, 
         rows = page.locator("#shadow tbody tr")
         await expect(rows.nth(1).get_by_role("cell")).to_have_text(["6.0 s", "1.5 s"])
         await expect(rows.nth(3).locator("*")).to_have_text(
-            [f"{OBJECTIVE}, on time", "80% ✕ missed", "99% ✓ holds"]
+            [f"{OBJECTIVE}, on time", "80% ✕ does not hold", "99% ✓ holds"]
         )
+
+
+async def test_it_takes_another_key_and_tells_of_refusals_bursts_and_traffic_that_nothing_covers(
+    page, tmp_path, clock
+):
+    tenants = [
+        {"name": "app", "keys": ["the-key-of-the-app-01"]},
+        {"name": "ops", "keys": [KEY], "may": ["monitor", "transcribe"]},
+    ]
+    objectives = [{"name": "commands", "within": "1s", "match": {"class": "comand"}}]
+    headline = page.locator("#headline")
+
+    async def use(key):
+        await page.get_by_label("A key that may monitor").fill(key)
+        await page.keyboard.press("Enter")
+
+    async with observed(tmp_path, access={"tenants": tenants}, objectives=objectives, order="fcfs") as seen:
+        async with seen.http.get("/", headers={"Authorization": "", "Accept": "text/html"}) as keyless:
+            assert (keyless.status, keyless.content_type) == (401, "text/html")
+            assert keyless.headers["WWW-Authenticate"].startswith("Basic ")
+        await page.goto(seen.daemon.url.replace("//", "//me:the-key-of-the-app-01@"))
+        await expect(headline).to_have_text("This key may not monitor")
+        await use("wrong")
+        await expect(headline).to_have_text("The key is missing, or was refused")
+        for _ in range(3):
+            assert await upload(seen.http, 1, {"Authorization": "Bearer wrong"}) == 401
+        assert (await seen.http.post("/audio/transcriptions")).status == 404
+        await use(KEY)
+        await expect(headline).to_have_text("Requests are being refused")
+        await expect(page.locator("#unlock")).to_be_hidden()
+        await expect(page.locator("#errors tbody tr")).to_have_text(
+            ["invalid_api_keyinvalid3", "unknown_urlinvalid1"]
+        )
+        await expect(page.locator("#queue dd").last).to_have_text("4")
+
+        clock.advance(61)
+        async with seen.holding(1, 1, 1):
+            await expect(headline).to_have_text("No objective covers this traffic")
+            await expect(page.locator("#refused")).to_be_hidden()
+
+        pool, demand = seen.daemon.dispatcher.scheduler.pool, seen.daemon.dispatcher.scheduler.demand
+        pool.service_rate, demand.offered = ServiceRate(0.01, 0.0, 0.01, 0.0), Offered()
+        for tick in range(400):
+            demand.offered.add(1, 1, 100 + tick / 200)
+        two_seconds_in = demand.present_load(102)
+        demand.present_load = lambda _: two_seconds_in
+        await expect(page.locator("#engines .figure")).to_have_text("200% load")

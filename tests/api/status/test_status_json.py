@@ -45,7 +45,7 @@ async def test_it_says_what_is_out_of_the_ordinary_and_stays_json(tmp_path, monk
         policy.replace(policy_of(mode="observe", learning=False, audio={"decode_threads": 3}))
         policy.trouble = "policy.yaml:2: order: unknown value"
         monkeypatch.setattr(dispatcher.scheduler.demand, "overloaded_s", lambda now: 45.0)
-        monkeypatch.setattr(dispatcher.scheduler.demand, "load", lambda now: 1.5)
+        monkeypatch.setattr(dispatcher.scheduler.demand, "present_load", lambda now: 1.5)
         overloaded = await seen.status()
         dispatcher.fleet.retire(seen.backend.address)
         empty = await seen.status(history=600)
