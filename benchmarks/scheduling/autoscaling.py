@@ -10,6 +10,7 @@ import random
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import count
 from typing import NamedTuple
@@ -81,7 +82,9 @@ def utilisations(engine: EngineModel, within_s: float, replicas: int) -> tuple[f
     low, high = utilisations(engine, within_s, replicas - 1)[0] if replicas > 1 else 0.0, 1.0
     while high - low > 0.02:
         middle = (low + high) / 2
-        result = steady(engine, settings_for(within_s), middle * replicas * capacity_per_s(engine), 6000).with_shortcue(replicas)
+        result = steady(
+            engine, settings_for(within_s), middle * replicas * capacity_per_s(engine), 6000
+        ).with_shortcue(replicas)
         low, high = (middle, high) if all(each.holds for each in result.objectives) else (low, middle)
     return low, high
 
@@ -190,10 +193,19 @@ def measure(options: Namespace) -> Measurement:
         with threadpool_limits(1):
             day = run_day(engine, within_s, options.peak, options.hours, seed)
         name = f"{within_s:g} s"
-        figures.append(Figure(f"{name}: replica-hours over the least", day.over_best, baselines={"Fixed at the peak": day.peak_over_best}, target=1.3))
+        figures.append(
+            Figure(
+                f"{name}: replica-hours over the least",
+                day.over_best,
+                baselines={"Fixed at the peak": day.peak_over_best},
+                target=1.3,
+            )
+        )
         for found in day.attainments:
             objective, on_time = found.objective, 100 * (found.on_time or 0)
-            figures.append(Figure(f"{name}: {objective.name} on time", on_time, "%", {}, "higher", objective.percentile))
+            figures.append(
+                Figure(f"{name}: {objective.name} on time", on_time, "%", {}, "higher", objective.percentile)
+            )
         figures.append(Figure(f"{name}: commands, worst hour", 100 * day.worst_hour, "%", {}, "higher"))
     return Measurement(
         f"In {options.hours:g} h the load on `{options.engine}` swings tenfold, with {SURGES} surges of "

@@ -98,6 +98,7 @@ class ReplicasNeeded:
         self._new_requests = self._asked_requests = 0
         self._asked_s, self._asked_load = -math.inf, 0.0
         self._asked_settings = scheduler.settings
+        self._last_value = 0.0
 
     def keep(self, row: RequestRow | WindowRow) -> None:
         """Give it no background request. Those are not replayed, and count by their due times as jobs do."""
@@ -111,7 +112,10 @@ class ReplicasNeeded:
         """`job_load` is how many busy replicas would end the stored jobs in time."""
         load, step = self._load(self._rate(now)), self.sizing.step if self.sizing else _FIRST_STEP
         overdue = self._load(self._overdue(now)) + job_load
-        return max(load / _utilisation(step), (load + overdue) / _MOST_UTILISATION)
+        needed = max(load / _utilisation(step), (load + overdue) / _MOST_UTILISATION)
+        # With no replica up, requests are refused uncounted or never come. That is no reason to scale down.
+        self._last_value = needed if self._scheduler.pool.any_up else max(needed, self._last_value)
+        return self._last_value
 
     def question(self, now: float) -> Question | None:
         """One for `size`, if its answer may have changed. That goes in `sizing`."""

@@ -31,7 +31,9 @@ class Explainer:
         self._misses: deque[RequestRecord] = deque(maxlen=MISSES_KEPT)  # or others would push them out
         self._windows: deque[Returned] = deque(maxlen=WINDOWS_KEPT)
         dispatcher.events.subscribe(Ended, lambda event: self._keep(event.record))
-        dispatcher.events.subscribe(Bypassed, lambda event: None if event.is_poll else self._keep(event.record))
+        dispatcher.events.subscribe(
+            Bypassed, lambda event: None if event.is_poll else self._keep(event.record)
+        )
         dispatcher.events.subscribe(Returned, self._windows.append)
 
     def explain(self, request_id: str) -> list[Json]:

@@ -44,7 +44,10 @@ def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_
     for tick in range(20 * 12):
         scheduler.demand.count(None, END_S + tick / 12, refused=True)
     assert needed.value(END_S + 20) == pytest.approx(3 * count, rel=0.2)
-    assert needed.value(END_S + 200) == 0
+    for is_up, expected in ((False, needed.value(END_S + 20)), (True, 0)):
+        for replica in scheduler.replicas:
+            replica.up = is_up
+        assert needed.value(END_S + 200) == expected
 
     loose = Objective("loose", 95, 30), Objective("hopeless", 95, 0.01)
     scheduler.reconfigure(replace(TIGHT, objectives=loose), END_S + 20)
