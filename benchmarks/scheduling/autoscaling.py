@@ -35,7 +35,7 @@ from controller.telemetry.sizer import POLL_S
 from controller.traces.format import RequestRow, WindowRow
 
 COMMANDS, _, EVERYTHING = BUILT_IN_OBJECTIVES
-START_S, SWING, MOST_REPLICAS = 90.0, 10, 24
+START_S, SWING, MOST_REPLICAS = 90.0, 10, 16
 SYNC_S, TOLERANCE = 15.0, 0.1  # Kubernetes' defaults
 SURGES, SURGE_HEIGHT, SURGE_DAYS = 3, 1.4, 0.01
 ENGLISH = Attributes(language="en")

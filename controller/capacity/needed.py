@@ -1,11 +1,12 @@
 """How many replicas the objectives need at the present load. It does no I/O, and is told the time.
 
-    needed = max(load / utilisation, (load + overdue) / 0.9)
+    needed = max(load + β·√load, (load + overdue) / 0.9)
 
-`load` is the work that is being offered, in fully busy replicas. `utilisation` is the highest at which the
-objectives hold. It is found as `plan` finds its counts, by replaying the recent requests through the
-scheduler on an engine fitted to the recent windows. That takes seconds, but changes slowly, so a driver has
-it done elsewhere now and then, and the figure still follows the load at once.
+`load` is the work that is being offered, in fully busy replicas, and the first term is the square-root
+staffing rule of queueing theory. β comes from the highest load at which about the present number of replicas
+hold the objectives. That is found as `plan` finds its counts, by replaying the recent requests through the
+scheduler on an engine fitted to the recent windows. It takes seconds, but changes slowly, so a driver has it
+done elsewhere now and then, and the figure still follows the load at once.
 
 `overdue` is the rate that would end all waiting work and stored jobs in their time. So work that can wait
 adds nothing for as long as the room that the objectives leave is enough for it.
@@ -34,11 +35,12 @@ from controller.traces.format import RequestRow, Traffic, WindowRow
 CATCH_UP_S = 120.0  # for work that is late already; a new replica takes most of that to start
 _MOST_UTILISATION = 0.9  # above it, a replay is too short to show the queue that builds
 _STEP, _STEPS = 0.94, 40  # utilisations are tried down to 8%
-_FIRST_STEP = 4  # 70%, which stands until the first replay
+_FIRST_UTILISATION = 0.7  # until the first replay
 _SAMPLE_WINDOWS, _LEAST_SAMPLE = 3000, 50
-_MOST_REPLAYED_REPLICAS = 16  # a larger pool could only be fuller
+_MOST_REPLAYED_REPLICAS = 16
+_WARM_UP_REQUESTS = 100  # for each
 _SHORTEST_MEAN_S = 20  # a shorter burst is what the queue is for
-_STALE_S, _STALE_RATIO = 1800.0, 2.0
+_STALE_S, _STALE_RATIO = 1800.0, 1.5
 _MOST_SCANNED = 500
 
 
@@ -46,7 +48,14 @@ class Sizing(NamedTuple):
     engine: TracedEngine
     window_s: float  # of a fully busy replica's time
     token_s: float
-    step: int
+    replicas: int = _MOST_REPLAYED_REPLICAS
+    utilisation: float = _FIRST_UTILISATION  # the highest at which so many hold the objectives
+
+    def needed(self, load: float) -> float:
+        """Far past the largest pool that is replayed, bursts may grow with the load, and so does the room."""
+        held = self.replicas * self.utilisation
+        power = 1.0 if self.replicas == _MOST_REPLAYED_REPLICAS else 0.5
+        return load + (self.replicas - held) * math.pow(load / held, power)
 
     def load(self, rate: Rate) -> float:
         return self.window_s * rate.windows_per_s + self.token_s * rate.tokens_per_s
@@ -71,13 +80,16 @@ def size(question: Question) -> Sizing:
     windows = np.cumsum(np.ceil(requests["audio_s"][::-1] / WINDOW_AUDIO_S))
     requests = requests[-1 - np.searchsorted(windows[:-1], _SAMPLE_WINDOWS) :]
     sample = reshaping.levelled(requests, round(len(requests) * _SAMPLE_WINDOWS / windows[len(requests) - 1]))
-    replay = Replay.of(sample, settings, engine.model)
+    replay = replace(Replay.of(sample, settings, engine.model), warm_up_requests=_WARM_UP_REQUESTS)
 
     tokens, busy_s = replay.window_tokens(), replay.busy_s()
     lone_s = replace(replay, arrivals=[it._replace(tokens_per_s=0.0) for it in replay.arrivals]).busy_s()
     token_s = max(0.0, busy_s - lone_s) / sum(tokens)
-    sizing = Sizing(engine, min(busy_s, lone_s) / len(tokens), token_s, last.step if last else _FIRST_STEP)
-    replicas = max(1, min(round(sizing.load(rate) / _utilisation(sizing.step)), _MOST_REPLAYED_REPLICAS))
+    sizing = Sizing(engine, min(busy_s, lone_s) / len(tokens), token_s)
+    load = max(sizing.load(rate), _utilisation(_STEPS))
+    expected = (last or sizing).needed(load)
+    replicas = min(math.ceil(expected), _MOST_REPLAYED_REPLICAS)
+    guess = max(0, min(round(math.log(load / expected / _MOST_UTILISATION, _STEP)), _STEPS))
     hopeless = missed_objectives(replay.alone(), ())
 
     def holds_at(step: int) -> bool:
@@ -85,8 +97,8 @@ def size(question: Question) -> Sizing:
         arrivals = [it._replace(at_s=it.at_s * gap_s) for it in replay.arrivals]
         return not missed_objectives(replace(replay, arrivals=arrivals).with_shortcue(replicas), hopeless)
 
-    step = fewest(holds_at, 0, sizing.step, _STEPS)
-    return sizing._replace(step=_STEPS if step is None else step)
+    step = fewest(holds_at, 0, guess, _STEPS)
+    return sizing._replace(replicas=replicas, utilisation=_utilisation(_STEPS if step is None else step))
 
 
 class ReplicasNeeded:
@@ -110,9 +122,10 @@ class ReplicasNeeded:
 
     def value(self, now: float, job_load: float = 0.0) -> float:
         """`job_load` is how many busy replicas would end the stored jobs in time."""
-        load, step = self._load(self._rate(now)), self.sizing.step if self.sizing else _FIRST_STEP
+        load = self._load(self._rate(now))
+        steady = self.sizing.needed(load) if self.sizing else load / _FIRST_UTILISATION
         overdue = self._load(self._overdue(now)) + job_load
-        needed = max(load / _utilisation(step), (load + overdue) / _MOST_UTILISATION)
+        needed = max(steady, (load + overdue) / _MOST_UTILISATION)
         # With no replica up, requests are refused uncounted or never come. That is no reason to scale down.
         self._last_value = needed if self._scheduler.pool.any_up else max(needed, self._last_value)
         return self._last_value

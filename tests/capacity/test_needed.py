@@ -23,7 +23,7 @@ RATE, END_S = 4.0, 130
 def _short_replays(monkeypatch):
     monkeypatch.setattr("controller.capacity.needed._SAMPLE_WINDOWS", 400)
     monkeypatch.setattr("controller.capacity.replay._MOST_RUNS", 1)
-    monkeypatch.setattr("controller.capacity.replay._WARM_UP_REQUESTS", 30)
+    monkeypatch.setattr("controller.capacity.needed._WARM_UP_REQUESTS", 30)
 
 
 def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_a_change():
@@ -37,13 +37,13 @@ def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_
     count = needed.value(END_S)
     assert needed.question(END_S + 1) is None
 
-    replay = Replay(arrivals, TIGHT, ENGINE)
+    replay = Replay(arrivals, TIGHT, ENGINE, warm_up_requests=30)
     assert 2.5 < count <= 4  # two could keep up
     assert [replay.with_shortcue(each).objectives[0].holds for each in (2, 4)] == [False, True]
 
     for tick in range(20 * 12):
         scheduler.demand.count(None, END_S + tick / 12, refused=True)
-    assert needed.value(END_S + 20) == pytest.approx(3 * count, rel=0.2)
+    assert 2 * count < needed.value(END_S + 20) < 3 * count  # a larger pool can be fuller
     for is_up, expected in ((False, needed.value(END_S + 20)), (True, 0)):
         for replica in scheduler.replicas:
             replica.up = is_up
@@ -52,7 +52,7 @@ def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_
     loose = Objective("loose", 95, 30), Objective("hopeless", 95, 0.01)
     scheduler.reconfigure(replace(TIGHT, objectives=loose), END_S + 20)
     sizing = size(needed.question(END_S + 20))
-    assert (sizing.engine, sizing.step) == (needed.sizing.engine, 0)
+    assert (sizing.engine, sizing.utilisation) == (needed.sizing.engine, 0.9)
 
 
 @pytest.mark.parametrize(("within_s", "least", "most"), [(6 * 3600, 0, 0.01), (10, 0.5, 100)])
