@@ -38,7 +38,6 @@ _STEP, _STEPS = 0.94, 40  # utilisations are tried down to 8%
 _FIRST_UTILISATION = 0.7  # until the first replay
 _SAMPLE_WINDOWS, _LEAST_SAMPLE = 3000, 50
 _MOST_REPLAYED_REPLICAS = 16
-_WARM_UP_REQUESTS = 100  # for each
 _SHORTEST_MEAN_S = 20  # a shorter burst is what the queue is for
 _STALE_S, _STALE_RATIO = 1800.0, 1.5
 _MOST_SCANNED = 500
@@ -80,7 +79,7 @@ def size(question: Question) -> Sizing:
     windows = np.cumsum(np.ceil(requests["audio_s"][::-1] / WINDOW_AUDIO_S))
     requests = requests[-1 - np.searchsorted(windows[:-1], _SAMPLE_WINDOWS) :]
     sample = reshaping.levelled(requests, round(len(requests) * _SAMPLE_WINDOWS / windows[len(requests) - 1]))
-    replay = replace(Replay.of(sample, settings, engine.model), warm_up_requests=_WARM_UP_REQUESTS)
+    replay = Replay.of(sample, settings, engine.model)
 
     tokens, busy_s = replay.window_tokens(), replay.busy_s()
     lone_s = replace(replay, arrivals=[it._replace(tokens_per_s=0.0) for it in replay.arrivals]).busy_s()

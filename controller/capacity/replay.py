@@ -24,6 +24,7 @@ from controller.simulation.driver import Arrival, Simulation, reply_times
 from controller.simulation.engines import EngineModel
 from controller.traces.format import Table, Traffic, engine_load, request_rows
 
+_WARM_UP_REQUESTS = 1000  # for each replica
 _ENOUGH_REQUESTS, _MOST_RUNS = 2000, 3  # a short trace is run again, with another seed for the engine
 _SATURATING_WINDOWS = 2000
 _UNEXPLAINED_RATIO, _UNEXPLAINED_S = 1.5, 0.25
@@ -45,7 +46,6 @@ class Replay:
     settings: Settings
     engine: EngineModel
     prepare_s: float = 0.0  # decoding, which every request spends before it can be queued
-    warm_up_requests: int = 1000  # for each replica
 
     @classmethod
     def of(cls, requests: Table, settings: Settings, engine: EngineModel) -> "Replay":
@@ -72,7 +72,7 @@ class Replay:
         if settings.first_order is OrderName.DEADLINE:
             settings = replace(settings, pinned_order=OrderName.DEADLINE)
         warm = Scheduler(learning, [ReplicaProfile()] * replicas)
-        run(warm, self.arrivals[: self.warm_up_requests * replicas], random.Random("warm-up"))
+        run(warm, self.arrivals[: _WARM_UP_REQUESTS * replicas], random.Random("warm-up"))
         profiles, kappas = [replica.profile for replica in warm.replicas], warm.kappas.values()
         return self._judge(lambda rng: run(Scheduler(settings, profiles, kappas), self.arrivals, rng))
 

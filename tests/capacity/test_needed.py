@@ -23,7 +23,7 @@ RATE, END_S = 4.0, 130
 def _short_replays(monkeypatch):
     monkeypatch.setattr("controller.capacity.needed._SAMPLE_WINDOWS", 400)
     monkeypatch.setattr("controller.capacity.replay._MOST_RUNS", 1)
-    monkeypatch.setattr("controller.capacity.needed._WARM_UP_REQUESTS", 30)
+    monkeypatch.setattr("controller.capacity.replay._WARM_UP_REQUESTS", 30)
 
 
 def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_a_change():
@@ -37,7 +37,7 @@ def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_
     count = needed.value(END_S)
     assert needed.question(END_S + 1) is None
 
-    replay = Replay(arrivals, TIGHT, ENGINE, warm_up_requests=30)
+    replay = Replay(arrivals, TIGHT, ENGINE)
     assert 2.5 < count <= 4  # two could keep up
     assert [replay.with_shortcue(each).objectives[0].holds for each in (2, 4)] == [False, True]
 

@@ -13,7 +13,10 @@ from tests.support.whole_daemon import policy_of
 
 
 async def test_the_daemon_has_its_traffic_replayed_and_outlasts_a_failure(tmp_path, monkeypatch, caplog):
-    answers, asked = [ChildProcessError("it died"), Sizing(None, window_s=2.0, token_s=0.0, utilisation=0.9)], []
+    answers, asked = (
+        [ChildProcessError("it died"), Sizing(None, window_s=2.0, token_s=0.0, utilisation=0.9)],
+        [],
+    )
 
     async def call(_worker, _size, question, timeout_s):
         asked.append(pickle.loads(pickle.dumps(question)))
