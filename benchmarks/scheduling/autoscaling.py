@@ -82,9 +82,8 @@ def utilisations(engine: EngineModel, within_s: float, replicas: int) -> tuple[f
     low, high = utilisations(engine, within_s, replicas - 1)[0] if replicas > 1 else 0.0, 1.0
     while high - low > 0.02:
         middle = (low + high) / 2
-        result = steady(
-            engine, settings_for(within_s), middle * replicas * capacity_per_s(engine), 6000
-        ).with_shortcue(replicas)
+        rate_per_s = middle * replicas * capacity_per_s(engine)
+        result = steady(engine, settings_for(within_s), rate_per_s, 6000).with_shortcue(replicas)
         low, high = (middle, high) if all(each.holds for each in result.objectives) else (low, middle)
     return low, high
 

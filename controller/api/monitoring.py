@@ -123,13 +123,9 @@ def _page_handlers() -> dict[str, Handler]:
     async def serve(text: str, content_type: str, _: web.Request) -> web.Response:
         return web.Response(text=text, content_type=content_type, headers=headers)
 
-    return {
-        "/" if file == _INDEX else f"/page/{file.name}": partial(
-            serve, file.read_text("utf-8"), _TYPES[file.suffix]
-        )
-        for file in _PAGE.iterdir()
-        if file.suffix in _TYPES
-    }
+    files = {f"/page/{it.name}": it for it in _PAGE.iterdir() if it.suffix in _TYPES and it != _INDEX}
+    files["/"] = _INDEX
+    return {path: partial(serve, it.read_text("utf-8"), _TYPES[it.suffix]) for path, it in files.items()}
 
 
 def _security_policy(html: str) -> str:

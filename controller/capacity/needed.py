@@ -107,7 +107,7 @@ class ReplicasNeeded:
         self._requests: deque[RequestRow] = deque(maxlen=_SAMPLE_WINDOWS)
         self._windows: deque[WindowRow] = deque(maxlen=_SAMPLE_WINDOWS)
         self._new_requests = self._asked_requests = 0
-        self._asked_s, self._asked_load = -math.inf, 0.0
+        self._asked_s, self._asked_rate = -math.inf, Rate(0.0, 0.0)
         self._asked_settings = scheduler.settings
         self._last_value = 0.0
 
@@ -132,17 +132,15 @@ class ReplicasNeeded:
     def question(self, now: float) -> Question | None:
         """One for `size`, if its answer may have changed. That goes in `sizing`."""
         rate, settings = self._rate(now), self._scheduler.settings
-        load = max(1.0, self._load(rate))
-        is_stale = (
-            self._new_requests > self._asked_requests and self._asked_requests < _SAMPLE_WINDOWS / 2
-        ) or (self._new_requests >= _LEAST_SAMPLE and now > self._asked_s + _STALE_S)
-        has_changed = settings is not self._asked_settings or not (
-            1 / _STALE_RATIO < self._asked_load / load < _STALE_RATIO
-        )
-        if min(len(self._requests), len(self._windows)) < _LEAST_SAMPLE or not (is_stale or has_changed):
+        less, more = sorted(max(1.0, self._load(each)) for each in (rate, self._asked_rate))
+        has_changed = more > _STALE_RATIO * less or settings is not self._asked_settings
+        has_doubled = self._asked_requests < min(self._new_requests, _SAMPLE_WINDOWS / 2)
+        is_old = self._new_requests >= _LEAST_SAMPLE and now > self._asked_s + _STALE_S
+        is_enough = min(len(self._requests), len(self._windows)) >= _LEAST_SAMPLE
+        if not (is_enough and (has_changed or has_doubled or is_old)):
             return None
         self._new_requests, self._asked_requests = 0, len(self._requests)
-        self._asked_s, self._asked_load, self._asked_settings = now, load, settings
+        self._asked_s, self._asked_rate, self._asked_settings = now, rate, settings
         return Question(Traffic.of(self._requests, self._windows), settings, rate, self.sizing)
 
     def _rate(self, now: float) -> Rate:

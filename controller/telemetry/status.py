@@ -72,6 +72,7 @@ class Verdict(NamedTuple):
 class LastMinute(NamedTuple):
     attainments: Sequence[Attainment]
     completed: int
+    bypassed: int
     errors: Counter[tuple[str, Outcome]]  # by code and outcome
     uncovered: int  # by any objective, open requests included
 
@@ -97,14 +98,14 @@ def judge(dispatcher: Dispatcher, minute: LastMinute, open_requests: int, now: f
 
 
 def _judge_traffic(minute: LastMinute, open_requests: int) -> Verdict:
-    attainments, completed, errors, uncovered = minute
+    attainments, completed, bypassed, errors, uncovered = minute
     if failing := [each for each in attainments if not each.holds]:
         verb = "does" if len(failing) == 1 else "do"
         headline = f"{len(failing)} of {counted(len(attainments), 'objective')} {verb} not hold"
         return Verdict(State.MISSING, headline, f"In the last minute: {'; '.join(map(_shortfall, failing))}.")
-    if errors.total() > completed:
+    if errors.total() > (succeeded := completed + bypassed):
         causes = ", ".join(f"{count:,} {code}" for (code, _), count in errors.most_common(_CAUSES_SAID))
-        detail = f"In the last minute {completed:,} completed, and {errors.total():,} did not: {causes}."
+        detail = f"In the last minute {succeeded:,} succeeded, and {errors.total():,} did not: {causes}."
         return Verdict(State.REFUSING, "Requests are being refused", detail)
     is_judged = any(each.requests for each in attainments)
     if uncovered and not is_judged and uncovered >= completed + open_requests:
@@ -205,10 +206,7 @@ class Status:
         late_open = {each: self.traffic.late_open(each, now) for each in settings.objectives}
         recent = [self.traffic.attainment(each, now - RECENT_S, late) for each, late in late_open.items()]
         ended = sum((second.ended for second in self.traffic.since(now - RECENT_S)), Endings())
-        errors = sum((second.errors for second in self.traffic.since(now - RECENT_S)), Endings())
-        minute = LastMinute(
-            recent, count_of(ended, Outcome.COMPLETED), errors, self.traffic.uncovered(now - RECENT_S)
-        )
+        minute = self._last_minute(recent, ended, now)
         return {
             "time": unix_time(now),
             "started": self._started,
@@ -230,7 +228,7 @@ class Status:
             "outcomes": {outcome: count_of(ended, outcome) for outcome in Outcome},
             "errors": [
                 {"code": code, "outcome": outcome, "count": count}
-                for (code, outcome), count in errors.most_common()
+                for (code, outcome), count in minute.errors.most_common()
             ],
             "uncovered": minute.uncovered,
             "recent_misses": self.explainer.recent_misses(),
@@ -246,6 +244,16 @@ class Status:
             **({} if history_s is None else {"history": self._timeline.as_json(history_s, now)}),
         }
 
+    def _last_minute(self, attainments: Sequence[Attainment], ended: Endings, now: float) -> LastMinute:
+        seconds = list(self.traffic.since(now - RECENT_S))
+        return LastMinute(
+            attainments,
+            completed=count_of(ended, Outcome.COMPLETED),
+            bypassed=sum(second.bypassed for second in seconds),
+            errors=sum((second.errors for second in seconds), Counter()),
+            uncovered=self.traffic.uncovered(now - RECENT_S),
+        )
+
     def _arrived(self, event: Arrived) -> None:
         self.traffic.arrived(event.record, event.now)
         self._timeline.follow_regime()
@@ -258,8 +266,10 @@ class Status:
 
     def _bypassed(self, event: Bypassed) -> None:
         """A job that is refused, or a post to a wrong address, is a client in trouble too. A probe is not."""
-        if event.record.route.startswith("POST ") or event.record.frontend is Frontend.GRPC:
-            self._count_error(event.record)
+        record = event.record
+        if not event.is_poll and (record.route.startswith("POST ") or record.frontend is Frontend.GRPC):
+            self._count_error(record)
+            self.traffic.second_at(record.ended_s).bypassed += record.outcome is Outcome.COMPLETED
 
     def _count_error(self, record: RequestRecord) -> None:
         if record.outcome and record.outcome not in (Outcome.COMPLETED, Outcome.CANCELLED):

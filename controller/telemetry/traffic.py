@@ -28,6 +28,7 @@ class Second:
     missed: int = 0  # requests, however many objectives each one missed
     uncovered: int = 0  # completed, and judged by no objective
     errors: Counter[tuple[str, Outcome]] = field(default_factory=Counter)  # by code and outcome
+    bypassed: int = 0  # calls that succeeded outside the queue, such as a job's upload
     ended: Endings = field(default_factory=Endings)
     # Keyed by the whole objective, so that one which a reload has changed starts afresh.
     met_by_objective: Counter[Objective] = field(default_factory=Counter)

@@ -1,9 +1,11 @@
 import re
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from tests.support.observed import observed
+from tests.support.sounds import tone, wav
 from tests.support.whole_daemon import policy_of
 
 PAGE = (Path(__file__).parents[3] / "docs/monitoring.md").read_text("utf-8")
@@ -82,3 +84,14 @@ async def test_the_history_fills_without_a_reader_and_every_key_is_documented(tm
     ]
     keys = {*status, *status["policy"], *(key for each in lists for key in each[0])}
     assert keys - set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", PAGE)))) == set()
+
+
+async def test_one_refusal_among_accepted_jobs_is_listed_but_is_no_headline(tmp_path):
+    async with observed(tmp_path, order="fcfs", objectives=[HOPELESS]) as seen:
+        for due in ("1h", "soon"):
+            form = aiohttp.FormData({"model": "whisper-1", "due": due})
+            form.add_field("file", wav(tone(440, 1)), filename="clip.wav")
+            await seen.http.post("/v1/audio/jobs", data=form)
+        status = await seen.status()
+    assert status["errors"] == [{"code": "invalid_value", "outcome": "invalid", "count": 1}]
+    assert status["state"] == "idle"
