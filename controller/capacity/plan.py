@@ -1,7 +1,6 @@
 """How many replicas hold the objectives on a trace, with shortcue and without, and how far to trust that."""
 
 import math
-import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,13 +10,12 @@ import numpy as np
 from controller.capacity.engine_fit import LEAST_WINDOWS, TracedEngine, fit_engine
 from controller.capacity.replay import Replay, observed
 from controller.capacity.scenario import load_engine
-from controller.capacity.summary import Result, objectives_json
+from controller.capacity.summary import Result, objectives_json, uncovered
 from controller.core.request import REFUSALS, WINDOW_AUDIO_S
 from controller.core.settings import Settings
-from controller.core.slo import BUILT_IN_OBJECTIVES, Objective
+from controller.core.slo import Objective
 from controller.policy.document import ready_files
 from controller.policy.problems import unusable
-from controller.simulation.driver import reply_times
 from controller.simulation.engines import EngineModel, SlotsModel
 from controller.traces import reshaping
 from controller.traces.format import Table, Traffic, ended_as
@@ -26,7 +24,6 @@ from controller.traces.reading import Columns, read_traffic
 RESULTS_VERSION = 2
 MOST_REPLICAS = 512
 
-_SATURATING_WINDOWS = 2000
 _LEAST_SAMPLE = 100  # requests
 _POOR_FIT = 0.2
 _FEW_REFUSED = 0.01
@@ -93,6 +90,7 @@ class CapacityPlan:
                 name: getattr(self, name) for name in ("requests", "span_s", "audio_s", "simulated_requests")
             },
             "columns": self.columns.used,
+            "rows": self.columns.rows.as_json(),
             "modelled_engine": {"source": self.engine_source, **asdict(self.engine)},
             "recorded": self.recorded and _summary_json(self.recorded_replicas, self.recorded),
             "needs": [
@@ -154,7 +152,12 @@ def make_plan(
         recorded=recorded,
         needs=needs,
         hopeless=hopeless,
-        cautions=[*_about_counts(needs, hopeless), *cautions, *_thinly_covered(alone, settings)],
+        cautions=[
+            *_about_counts(needs, hopeless),
+            *cautions,
+            *uncovered(alone.objectives, columns),
+            *_thinly_covered(alone),
+        ],
     )
 
 
@@ -167,7 +170,7 @@ def _find_need(
     progress: Callable[[str], None],
 ) -> Need:
     """`also` are counts to try whatever the search needs. `sustained_rate` is in replays a second."""
-    busy_s = _busy_s(replay)
+    busy_s = replay.busy_s()
     span_s = replay.arrivals[-1].at_s + replay.settings.loosest_within_s
     least = max(1, math.ceil(busy_s * sustained_rate))
     keeps_up = min(max(least, math.ceil(busy_s / span_s)), MOST_REPLICAS)
@@ -179,9 +182,9 @@ def _find_need(
             if replicas not in tried:
                 progress(f"Simulating {name}: traffic x {growth:g}, replicas {replicas}")
                 tried[replicas] = run(replicas)
-            return not _missed(tried[replicas], hopeless)
+            return not missed_objectives(tried[replicas], hopeless)
 
-        needed = _fewest(holds_with, least, guess, most)
+        needed = fewest(holds_with, least, guess, most)
         for replicas in also if tried else [*also, most]:
             holds_with(replicas)
         return Search(needed, dict(sorted(tried.items())))
@@ -197,20 +200,12 @@ def _find_need(
     return Need(growth, least, with_shortcue, replace(without, tried=dict(sorted(without.tried.items()))))
 
 
-def _missed(result: Result, hopeless: Collection[str]) -> list[str]:
+def missed_objectives(result: Result, hopeless: Collection[str]) -> list[str]:
     missed = (each.objective.name for each in result.objectives if not each.holds)
     return [name for name in missed if name not in hopeless]
 
 
-def _busy_s(replay: Replay) -> float:
-    """How long it would keep one replica fully busy."""
-    tokens = replay.window_tokens()
-    sent = random.Random(0).choices(tokens, k=_SATURATING_WINDOWS)
-    busy_s = max(reply_times(replay.engine, [0.0] * len(sent), sent, random.Random(0)))
-    return busy_s / len(sent) * len(tokens)
-
-
-def _fewest(holds_with: Callable[[int], bool], least: int, guess: int, most: int) -> int | None:
+def fewest(holds_with: Callable[[int], bool], least: int, guess: int, most: int) -> int | None:
     """Step away from the guess by ever longer strides until the answer changes, and then bisect."""
     too_few, enough = least - 1, most + 1
     replicas, stride = guess, max(1, guess // 8)
@@ -238,9 +233,6 @@ def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, l
             f"{share:.0%} of the trace's requests were refused. They are replayed, and so is each retry, "
             "so the counts may be too high."
         )
-    if tick_s := reshaping.coarse_tick_s(requests):
-        requests = reshaping.spread_within(requests, tick_s)
-        cautions.append(f"Times are rounded to {tick_s:g} s, so arrivals were spread at random within that.")
     most = max(_LEAST_SAMPLE, round(most_windows / np.ceil(requests["audio_s"] / WINDOW_AUDIO_S).mean()))
     if len(requests) > most:
         requests = reshaping.busiest(requests, most)
@@ -295,12 +287,10 @@ def _hopeless(replay: Replay, alone: Result) -> Iterator[tuple[str, str]]:
         )
 
 
-def _thinly_covered(result: Result, settings: Settings) -> Iterator[str]:
+def _thinly_covered(result: Result) -> Iterator[str]:
     thin = []
     for each in result.objectives:
         name, requests = each.objective.name, round(each.requests / result.runs)
-        if not requests and settings.objectives != BUILT_IN_OBJECTIVES:
-            yield f"Objective {name!r} covers no request in the trace."
         if 0 < requests * each.objective.allowed_miss_share < _LEAST_MISSES_ALLOWED:
             thin.append(f"{name!r} covers {requests:,}")
     if thin:
@@ -316,7 +306,7 @@ def _about_counts(needs: Sequence[Need], hopeless: Collection[str]) -> Iterator[
             )
         elif need.with_shortcue.needed is None:
             most, result = max(need.with_shortcue.tried.items())
-            names = ", ".join(map(repr, _missed(result, hopeless)))
+            names = ", ".join(map(repr, missed_objectives(result, hopeless)))
             cause = (
                 f"{result.refused:,.0f} requests are refused; see `queue` and `max_wait` in the policy"
                 if result.refused

@@ -50,9 +50,20 @@ class Pool:
         return any(replica.up for replica in self.replicas)
 
     @property
+    def serving(self) -> int:
+        """How many replicas `service_rate` is of."""
+        return sum(replica.up for replica in self.replicas) or len(self.replicas) or 1
+
+    @property
     def capacity_per_s(self) -> float:
         """Windows of the recent size that the replicas can serve."""
         return sum(1 / replica.window_cost_s for replica in self.replicas if replica.up)
+
+    @property
+    def capacity_range_per_s(self) -> tuple[float, float]:
+        """Replicas are alike, so their errors are too, and add up. The upper end may be infinite."""
+        ranges = [replica.capacity_range_per_s for replica in self.replicas if replica.up]
+        return sum(low for low, _ in ranges), sum(high for _, high in ranges)
 
     def with_room(self, now: float, avoided: Collection[Replica] = ()) -> list[int]:
         """The replicas that may take a window. The first would soonest be through its own and one more."""

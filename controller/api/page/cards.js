@@ -9,9 +9,14 @@ const ORDERS = {
   hrrn: "short first, aged by waiting",
   deadline: "by the objectives’ deadlines",
 };
+const FILLS = {
+  low: "low: more room kept for tight work",
+  normal: "normal",
+  high: "high: throughput first",
+};
 const HOLDS = {
   true: { tone: "good", word: "✓ holds" },
-  false: { tone: "bad", word: "✕ missed" },
+  false: { tone: "bad", word: "✕ does not hold" },
   null: { tone: "note", word: "no requests" },
 };
 
@@ -25,6 +30,8 @@ export function showCards(status) {
   show("engines", engines(status));
   show("queue", queue(status));
   show("order", order(status));
+  show("errors", errors(status));
+  document.getElementById("refused").hidden = !status.errors.length;
   show("replicas", replicas(status));
   show("tenants", tenants(status));
   show("learned", learned(status));
@@ -42,7 +49,7 @@ function identity(status) {
 function objective(each) {
   const { tone, word } = HOLDS[each.holds];
   const counts = [
-    each.attainment_10min != null && `${attainment(each.attainment_10min)} over 10 min`,
+    each.attainment_10min != null && `${attainment(each.attainment_10min)} on time over 10 min`,
     each.late_open > 0 && `${number(each.late_open)} late and not yet done`,
   ];
   const notes = [each.description, counts.filter(Boolean).join(" · ")];
@@ -53,9 +60,8 @@ function objective(each) {
     html(
       "p",
       { class: `result ${tone}` },
-      each.holds != null && html("b", {}, attainment(each.attainment)),
-      " ",
-      word,
+      each.holds != null && [html("b", {}, attainment(each.attainment)), " on time "],
+      html("span", {}, each.holds === false ? `✕ needs ${each.percentile}%` : word),
     ),
     notes.map((note) => html("p", { class: "note" }, note)),
   );
@@ -64,36 +70,47 @@ function objective(each) {
 function engines(status) {
   const up = status.replicas.filter((replica) => replica.up);
   const limit = up.reduce((sum, replica) => sum + replica.in_flight_limit, 0);
-  const guessed = up.some((replica) => !replica.fitted);
   const limited = status.mode === "enforce";
   return [
     figure(percent(status.load), "load", meter(status.load ?? 0)),
     facts([
       ["In flight", limited ? `${number(status.in_flight)} of ${number(limit)}` : number(status.in_flight)],
-      ["Capacity", `${number(status.capacity_per_s, 1)} windows/s${guessed ? ", a guess so far" : ""}`],
-      ["Replicas up", `${up.length} of ${status.replicas.length}`],
+      ["Capacity", capacity(status)],
+      ["Replicas", `${up.length} of ${status.replicas.length} up, ${number(status.replicas_needed, 1)} needed`],
       ["Live sessions", number(status.live_sessions)],
     ]),
   ];
 }
 
+function capacity({ capacity_per_s: usual, capacity_range_per_s: [least, most] }) {
+  const open = least ? `at least ${number(least, 1)}` : "a guess so far";
+  const doubt = most == null ? open : `${number(least, 1)} to ${number(most, 1)}`;
+  return `${number(usual, 1)} windows/s (${doubt})`;
+}
+
 function queue(status) {
-  const ended = (...outcomes) => outcomes.reduce((sum, outcome) => sum + status.outcomes[outcome], 0);
+  const failed = status.errors.reduce((sum, each) => sum + each.count, 0);
   return [
     figure(number(status.queued_requests), "waiting"),
     facts([
       ["Their audio", duration(status.queued_audio_s)],
       ["Time to clear", status.ready || status.draining ? duration(status.backlog_s) : "–"],
       ["Longest wait", duration(status.oldest_wait_s)],
-      ["Refused, last minute", number(ended("rejected", "shed", "expired", "unavailable"))],
+      ["Refused or failed, last minute", html("span", { class: failed ? "bad" : "" }, number(failed))],
     ]),
   ];
+}
+
+function errors(status) {
+  const rows = status.errors.map((each) => [each.code, each.outcome, number(each.count)]);
+  return table("Refused or failed", ["Cause", "Outcome", "Requests"], rows);
 }
 
 function order(status) {
   const last = status.history.switches.at(-1);
   return [
     figure(status.order, ORDERS[status.order]),
+    facts([["Fill", FILLS[status.fill]]]),
     html("p", { class: "reason" }, status.order_reason),
     last && html("p", { class: "note" }, `Since ${clock(last.time)}, switch ${last.number}`),
   ];

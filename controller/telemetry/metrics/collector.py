@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from controller.control.loop import ControlLoop
 from controller.control.regimes import Cause
+from controller.core.fill import Fill
 from controller.core.orders import OrderName
 from controller.core.replicas import Fault
 from controller.core.request import Attributes, Outcome
@@ -31,6 +32,7 @@ from controller.service.record import Frontend, RequestRecord, Stage
 from controller.service.services import Services
 from controller.telemetry.log import relay
 from controller.telemetry.metrics.catalog import Histogram, Reading, families
+from controller.telemetry.sizer import Sizer
 from controller.telemetry.traffic import Traffic
 
 _LATENCY_EDGES_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
@@ -154,8 +156,11 @@ class RequestMetrics:
 
 
 class Metrics:
-    def __init__(self, services: Services, loop: ControlLoop, traffic: Traffic, jobs: Jobs) -> None:
+    def __init__(
+        self, services: Services, loop: ControlLoop, traffic: Traffic, jobs: Jobs, sizer: Sizer
+    ) -> None:
         self._jobs = jobs
+        self._sizer = sizer
         self._services = services
         self._loop = loop
         self._traffic = traffic
@@ -174,6 +179,7 @@ class Metrics:
 
     def _queue(self, now: float) -> dict[str, Reading]:
         scheduler, seen = self._services.dispatcher.scheduler, self._loop.observer.observe(now)
+        least_per_s, most_per_s = scheduler.pool.capacity_range_per_s
         return {
             "objective_attainment_ratio": recent_attainment(
                 self._traffic, scheduler.settings.objectives, now
@@ -181,7 +187,9 @@ class Metrics:
             "arrival_rate_per_second": scheduler.demand.rate_per_s(now),
             "duration_drift_ratio": seen.duration_drift,
             "capacity_windows_per_second": scheduler.pool.capacity_per_s,
-            "load_ratio": scheduler.demand.load(now),
+            "capacity_bound_windows_per_second": {"lower": least_per_s, "upper": most_per_s},
+            "load_ratio": scheduler.demand.present_load(now),
+            "replicas_needed": self._sizer.replicas_needed(now),
             "overloaded_seconds": scheduler.demand.overloaded_s(now),
             "open_requests": scheduler.open_requests,
             "queued_requests": seen.queued_requests,
@@ -190,6 +198,7 @@ class Metrics:
             "backlog_seconds": max(0.0, seen.backlog_s - self._jobs.runner.backlog_s)
             + self._jobs.forecast.lateness_s,
             "order": {order: order is scheduler.order for order in OrderName},
+            "fill": {fill: fill is scheduler.fill for fill in Fill},
             "order_switches_total": {key: self._loop.switches[key] for key in product(OrderName, Cause)},
             "kappa": {
                 (language or "pooled", task): kappa
