@@ -54,9 +54,10 @@ def test_the_file_holds_the_engine_that_was_measured(truth, tmp_path):
     found = load_engine(str(file))
     assert found.noise == pytest.approx(truth.noise, abs=0.03)
     assert found.kind == truth.kind
-    assert astuple(replace(found, noise=0, network_s=0)) == pytest.approx(
-        astuple(replace(truth, noise=0, network_s=0)), rel=0.15
+    found_figures, true_figures = (
+        astuple(replace(it, noise=0, network_s=0, kind=0)) for it in (found, truth)
     )
+    assert found_figures == pytest.approx(true_figures, rel=0.15)
     assert calibration.best.error < 0.05 < calibration.other.error
 
 

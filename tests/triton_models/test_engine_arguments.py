@@ -16,6 +16,7 @@ ENGINE_MODULES = (
     "vllm.renderers.inputs.preprocess",
     "vllm.sampling_params",
     "vllm.v1.engine.async_llm",
+    "vllm.v1.metrics.reader",
 )
 ENCODER_POSITIONS = 1500
 
