@@ -10,16 +10,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from controller.core.request import Deadline, Request
+from controller.core.request import WINDOW_AUDIO_S, Deadline, Request
 from controller.core.slo import Objective
 
 _FOR_ALL_PERCENTILE = 90
 _MARGIN = 0.12  # of the traffic that the objective could leave out
+_TIGHT_RATIO = 2.0  # objectives this near to the tightest count as tight too
 _SIZES_KEPT = 500
 _SORTS_PER_TURNOVER = 16
 _FINEST_STRATUM = 32
 _LOAD_MEMORY_S = 3.0
-_GAPS_TO_FORGET, _GAP_KEPT_PER_REQUEST = 3.0, 0.98
+_GAPS_TO_FORGET, _GAP_KEPT_PER_REQUEST, _LONGEST_GAP_S = 3.0, 0.98, 300.0
 
 T = TypeVar("T", float, tuple[float, float, float])
 
@@ -55,6 +56,10 @@ class ObjectiveLoad:
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
+        match = objective.match
+        self.window_allowance_s = objective.allowance_s(
+            max(match.min_audio_s, min(match.max_audio_s, WINDOW_AUDIO_S))
+        )
         self.expected: list[ExpectedWindow] = []
         self._most_tokens = math.inf
         self._sizes: _Ranking[float] = _Ranking()
@@ -91,7 +96,7 @@ class ObjectiveLoad:
         self._windows = self._windows * kept + request.windows_left
         self._tokens = self._tokens * kept + request.tokens
         if math.isfinite(gap_s := request.arrived_s - self._last_s):
-            self._long_gap_s = max(gap_s, self._long_gap_s * _GAP_KEPT_PER_REQUEST)
+            self._long_gap_s = max(min(gap_s, _LONGEST_GAP_S), self._long_gap_s * _GAP_KEPT_PER_REQUEST)
         self._last_s = max(self._last_s, request.arrived_s)
         tokens, allowance_s = request.window_tokens, self.objective.allowance_s(request.audio_s)
         left_s = max(0.0, allowance_s - request.spent_s)
@@ -114,8 +119,8 @@ def _strata(ranked: Sequence[tuple[float, float, float]]) -> Iterator[ExpectedWi
 class Deadlines:
     def __init__(self, objectives: Iterable[Objective]) -> None:
         self.loads = sorted(map(ObjectiveLoad, objectives), key=lambda each: each.objective.within_s)
-        tightest_s = self.loads[0].objective.within_s
-        self._tight = [each for each in self.loads if each.objective.within_s == tightest_s]
+        least_s = min(each.window_allowance_s for each in self.loads)
+        self._tight = [each for each in self.loads if each.window_allowance_s < _TIGHT_RATIO * least_s]
 
     def assign(self, request: Request) -> None:
         """Set the request's deadlines. Call again whenever its length or attributes are corrected."""

@@ -130,7 +130,7 @@ class Queue:
         self._forget(request)
 
     def pop(self, now: float, place: Callable[[Request, bool], int | None]) -> tuple[Request, int] | None:
-        """The next request that `place` finds a replica for, and that replica. Each tenant has one try.
+        """The next request that `place` finds a replica for, and that replica.
 
         `place` is also told whether this is a rescue.
         """
@@ -141,11 +141,17 @@ class Queue:
             return self._serve(request), replica
         waiting = (tenant for tenant in self._tenants.values() if tenant.waiting)
         for tenant in sorted(waiting, key=lambda tenant: tenant.served_s):
-            if (replica := place(request := tenant.order.pop(now), False)) is not None:
-                # Time for which it was held back earns no credit.
-                self._served_s = tenant.served_s = max(self._served_s, tenant.served_s)
-                return self._serve(request), replica
-            tenant.order.add(request, now)
+            request = tenant.order.pop(now)
+            if (replica := place(request, False)) is None:
+                tenant.order.add(request, now)
+                if (tight := tenant.order.pop_tight(now)) is None:
+                    continue
+                if (replica := place(request := tight, False)) is None:
+                    tenant.order.add(request, now)
+                    continue
+            # Time for which it was held back earns no credit.
+            self._served_s = tenant.served_s = max(self._served_s, tenant.served_s)
+            return self._serve(request), replica
         return None
 
     def newest(self, count: int) -> list[Request]:

@@ -262,11 +262,13 @@ class Replica:
         self._runs_more_than_stated |= running > self._stated_knee
         if running > self._most_counted:
             self._most_counted, self._counted_knee = running, math.inf
-        # A few wait for the next step in any batch. At a hard knee, the number that run stays at its peak.
+        # A few wait for the next step in any batch. At a hard knee, the number that run stays at its peak,
+        # or lower if the engine has been made smaller.
         if waiting:
             self._running_while_full.append(running)
-            if running and self._running_while_full.count(self._most_counted) == _READINGS_FOR_A_KNEE:
-                self._counted_knee = self._most_counted
+            is_full = running == self._most_counted or running + waiting > KNEE_MARGIN * running + 1
+            if running and is_full and self._running_while_full.count(running) == _READINGS_FOR_A_KNEE:
+                self._counted_knee = self._most_counted = running
         self._update()
 
     def refit(self) -> None:
@@ -316,7 +318,7 @@ class Replica:
             self.others = 0.0
         whole = min(self._learned_limit, self._slow_start if settings.learning else math.inf)
         is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
-        self._is_probed = self._fit is not None and is_probe(self._answered)
+        self._is_probed = settings.learning and self._fit is not None and is_probe(self._answered)
         if self._fit and self._is_probed and is_batch_gain_in_doubt(self._fit, self.mean_tokens):
             whole = min(whole, _FIRST_WINDOWS)
         # Half is ours however much others send, so that they cannot starve us.

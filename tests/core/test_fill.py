@@ -156,3 +156,44 @@ def test_a_higher_fill_keeps_more_in_flight():
         return len(scheduler.dispatch(1))
 
     assert 1 < sent(Fill.LOW) < sent(Fill.NORMAL) < sent(Fill.HIGH)
+
+
+def test_a_request_that_is_held_back_does_not_keep_a_command_from_the_room_kept_for_it():
+    profile = ReplicaProfile(LatencyModel(0.15, 0.012, knee=8), limit=8)
+    scheduler = scheduler_with("deadline", [profile], in_flight=None, objectives=(COMMANDS,))
+    after_a_command(scheduler)
+    for _ in range(9):
+        arrive(scheduler, 30)
+        scheduler.dispatch(0)
+    assert scheduler.queue
+    command = arrive(scheduler, 1, request_class="command")
+    assert [window.request for window in scheduler.dispatch(0)] == [command]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        replace(NIGHTLY, within_s=0.5, per_audio_second_s=1.0),
+        Objective("unused", 95, 0.7, match=Match(tenant="x")),
+    ],
+    ids=["grows with the audio", "is a little tighter"],
+)
+def test_commands_stay_the_tight_work_beside_an_objective_that(other):
+    scheduler = night(objectives=(COMMANDS, other))
+    assert arrive(scheduler, 2, request_class="command").is_tight
+    assert not arrive(scheduler, 600, request_class="batch").is_tight
+
+
+def test_an_overdue_recording_goes_after_later_requests_that_have_no_objective():
+    scheduler = night(in_flight=1)
+    arrive(scheduler, 600, request_class="batch")
+    clip = arrive(scheduler, 10, now=7 * 3600)
+    assert serve_one(scheduler, 7 * 3600) is clip
+
+
+def test_a_quiet_night_does_not_keep_room_through_the_next_one():
+    scheduler = night()
+    for now in (0, 12 * 3600):
+        arrive(scheduler, 2, now=now, request_class="command")
+    assert scheduler.deadlines.expected(12 * 3600 + 60)
+    assert not scheduler.deadlines.expected(13 * 3600)

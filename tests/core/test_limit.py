@@ -194,3 +194,25 @@ def test_an_engine_that_counts_its_windows_gives_its_knee_however_noisy_it_is():
 def test_windows_that_an_engine_counts_beyond_ours_are_another_senders(others):
     replica = counting(simulation_of(CROWDED, [(600, 30)], replace(SETTINGS, in_flight=10)), 30, others)
     assert replica.others == pytest.approx(others, abs=1)
+
+
+def test_the_counted_knee_follows_an_engine_that_is_made_smaller():
+    simulation = simulation_of(SlotsModel(32, 0.2, 0.01), [(1500, 150)])
+    (replica,), (engine,) = simulation.scheduler.replicas, simulation.engines
+    for now in range(1, 50):
+        if now == 8:
+            assert replica.model.knee == 32
+            engine._model = SlotsModel(4, 0.2, 0.01)
+        simulation.run(now)
+        replica.count_windows(len(engine._running), engine.waiting, now)
+    assert replica.model.knee == 4
+
+
+def test_turning_learning_off_ends_a_probe():
+    simulation = simulation_of(BatchingModel(0.0005, 0.001, 0.08), [(300, 20)])
+    (replica,), now = simulation.scheduler.replicas, 1.0
+    while not (replica.fitted and replica.limit == 2 < replica.settled_limit):
+        simulation.run(now := now + 0.1)
+        assert now < 30
+    simulation.scheduler.reconfigure(replace(SETTINGS, learning=False), now)
+    assert replica.limit == replica.settled_limit

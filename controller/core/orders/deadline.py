@@ -49,28 +49,34 @@ class _Late:
     def __init__(self) -> None:
         self.newest_serial = 0
         self._requests: list[Request] = []
+        self._background = RequestHeap()  # one overdue recording must not hold up hours of later requests
         self._hurried: set[int] = set()  # serials, since none was late
 
     def __len__(self) -> int:
-        return len(self._requests)
+        return len(self._requests) + len(self._background)
 
     def add(self, request: Request) -> None:
+        if request.is_background:
+            self._background.push(request, 0.0)
+            return
         if not self._requests:
             self._hurried.clear()
         insort(self._requests, request, key=_SERIAL)
 
     def discard(self, request: Request) -> None:
+        self._background.discard(request)
         place = bisect_left(self._requests, request.serial, key=_SERIAL)
         if self._requests[place : place + 1] == [request]:
             del self._requests[place]
 
     def pop(self) -> Request:
-        return self._requests.pop(self._allowed if self._allowed < len(self) else 0)
+        if not self._requests:
+            return self._background.pop()[1]
+        return self._requests.pop(self._allowed if self._allowed < len(self._requests) else 0)
 
     def pop_urgent(self, now: float) -> Request | None:
-        if not self._requests or not (allowed := self._allowed) < len(self) <= 2 * allowed - len(
-            self._hurried
-        ):
+        allowed = self._allowed if self._requests else 0
+        if not allowed < len(self._requests) <= 2 * allowed - len(self._hurried):
             return None
         request = self._requests[allowed]
         allowance_s = request.deadlines[-1].at_s - request.arrived_s if request.deadlines else math.inf
@@ -126,6 +132,12 @@ class DeadlineOrder(Order):
             # A request can fall from a loose deadline to a tight one, if its audio lengthens the tight one.
             if not self._tight.on_time:
                 return self._late.pop()
+
+    def pop_tight(self, now: float) -> Request | None:
+        on_time = self._tight.on_time
+        if not on_time or now > on_time.least_rank or self._tight_can_yield(now):
+            return None
+        return on_time.pop()[1]
 
     @staticmethod
     def surely_precedes(waiting: Request, newcomer: Request, now: float) -> bool:

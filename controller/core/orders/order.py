@@ -42,6 +42,10 @@ class Order(ABC):
     def pop(self, now: float) -> Request:
         """Take out the request that goes next. There is at least one."""
 
+    def pop_tight(self, now: float) -> Request | None:
+        """Take out one that may use room which was refused to the request that goes next, if there is any."""
+        return None
+
     @staticmethod
     def surely_precedes(waiting: Request, newcomer: Request, now: float) -> bool:
         """Admission refuses on this answer, so in doubt it is no."""
