@@ -45,6 +45,7 @@ _SUFFIXES = {"text": ".txt", "verbose_json": ".json"}
 _POLL_S = 1.0
 _LONGEST_WAIT_S = 10.0
 _LINE_EVERY_S = 30.0  # where progress cannot be redrawn
+_CHANGED = "changed while it was being transcribed; run this again"
 
 _T = TypeVar("_T")
 
@@ -52,6 +53,15 @@ _T = TypeVar("_T")
 class _File(NamedTuple):
     recording: Path
     output: Path
+    stamp: tuple[int, int] | None = None  # the recording's, from before it was read
+
+    @property
+    def has_changed(self) -> bool:
+        """One that was only moved away still has the transcript that was asked for."""
+        try:
+            return _stamp_of(self.recording) != self.stamp
+        except OSError:
+            return False
 
 
 def due_time(text: str, now: datetime) -> datetime:
@@ -190,6 +200,7 @@ class _Batch:
         while True:
             file = await self._unsent.get()
             try:
+                file = file._replace(stamp=_stamp_of(file.recording))
                 job = await self._job_for(file.recording)
             except OSError as error:
                 self._give_up([file], f"cannot be read: {error.strerror}")
@@ -198,8 +209,16 @@ class _Batch:
                     raise
                 self._give_up([file], str(error))
             else:
-                self._files.setdefault(job["id"], []).append(file)
-                self._jobs[job["id"]] = job
+                await self._follow(file, job)
+
+    async def _follow(self, file: _File, job: Json) -> None:
+        if not file.has_changed:
+            self._files.setdefault(job["id"], []).append(file)
+            self._jobs[job["id"]] = job
+            return
+        with suppress(GoneError):  # its key may stand for other bytes than were sent
+            await self._patiently(lambda: self._client.json("DELETE", path_of(job["id"])))
+        self._give_up([file], _CHANGED)
 
     async def _job_for(self, recording: Path) -> Json:
         key = await asyncio.to_thread(_key_of, recording, self._fields)
@@ -212,7 +231,9 @@ class _Batch:
                     await self._client.json("DELETE", path_of(job["id"]))
             with recording.open("rb") as audio:
                 form = aiohttp.FormData(self._fields | self._due)
-                form.add_field("file", audio, filename="audio")
+                # Given the bare file, aiohttp would also encode its name, which need not be UTF-8.
+                part = aiohttp.BufferedReaderPayload(audio, filename="audio")
+                form.add_field("file", part, filename="audio")
                 return await self._client.json("POST", "jobs", data=form, headers={"Idempotency-Key": key})
 
         return await self._patiently(find_or_send)
@@ -245,8 +266,12 @@ class _Batch:
         except GoneError:
             return False
         for file in files:
+            if file.has_changed:  # its file would be newer than it, and so pass for whole ever after
+                self._give_up([file], _CHANGED)
+                continue
             try:
-                await asyncio.to_thread(_write_atomically, file.output, body)
+                if not _is_done(file):
+                    await asyncio.to_thread(_write_atomically, file.output, body)
             except OSError as error:
                 self._give_up([file], f"cannot write {file.output}: {error.strerror}")
                 continue
@@ -292,6 +317,11 @@ class _Batch:
 
     def _say(self, line: str) -> None:
         typer.echo("\r\x1b[K" * sys.stderr.isatty() + printable(line), err=True)
+
+
+def _stamp_of(recording: Path) -> tuple[int, int]:
+    status = recording.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _key_of(recording: Path, fields: dict[str, str]) -> str:

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import socket
+import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from controller.cli import app
+from controller.cli import app, folder
 from controller.cli.folder import due_time
 from tests.support.fake_backend import FakeBackend, until
 from tests.support.jobs import job_daemon
@@ -34,9 +36,9 @@ def write(files):
         Path(name).write_bytes(content)
 
 
-def tree(folder):
-    files = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_text("utf-8").strip() for path in files}
+def tree(root):
+    files = (path for path in Path(root).rglob("*") if path.is_file())
+    return {str(path.relative_to(root)): path.read_text("utf-8").strip() for path in files}
 
 
 async def test_a_tree_becomes_a_tree_and_no_work_is_done_twice(tmp_path):
@@ -77,6 +79,39 @@ async def test_it_waits_for_a_daemon_that_is_away_or_full_and_resends_to_one_tha
         result = await command
     assert (result.exit_code, tree("out")) == (0, {f"{words}.txt": script(words) for words in (2, 3, 4)})
     assert "sending it again" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+async def test_a_name_need_not_be_utf_8(tmp_path):
+    stem = os.fsdecode("café".encode("latin-1"))
+    write({f"in/{stem}.wav": wav(say(2))})
+    async with job_daemon(tmp_path) as client:
+        result = await shortcue(client.daemon.url, "transcribe", "in", "--out", "in/out")
+    assert (result.exit_code, tree("in/out")) == (0, {f"{stem}.txt": script(2)})
+
+
+async def test_files_that_change_while_it_waits_get_no_stale_text(tmp_path, monkeypatch):
+    def read_and_then_replaced(recording, fields):
+        key = key_of(recording, fields)
+        if recording.stem == "replaced":
+            recording.write_bytes(wav(say(7)))
+        return key
+
+    key_of = folder._key_of
+    monkeypatch.setattr(folder, "_key_of", read_and_then_replaced)
+    clips = {"grown": 2, "moved": 3, "replaced": 4, "typed": 5}
+    write({f"in/{stem}.wav": wav(say(words)) for stem, words in clips.items()})
+    async with job_daemon(tmp_path) as client:
+        client.backend.gate.clear()
+        command = shortcue(client.daemon.url, "transcribe", "in", "--out", "out", "--jobs", "1")
+        await until(lambda: client.daemon.jobs.total.jobs == 4, timeout_s=60)
+        write({"in/grown.wav": wav(say(6)), "out/typed.txt": b"by hand"})
+        await asyncio.to_thread(Path("in/moved.wav").rename, "moved.wav")
+        client.backend.gate.set()
+        result = await command
+        assert len((await client.get(status="cancelled"))["data"]) == 1
+    assert (result.exit_code, tree("out")) == (1, {"moved.txt": script(3), "typed.txt": "by hand"})
+    assert "grown.wav: changed" in result.stderr and "replaced.wav: changed" in result.stderr
 
 
 async def test_a_mistake_stops_it_before_any_work(tmp_path):
