@@ -261,10 +261,15 @@ class Runner:
         )
         record = self._record(run, attributes, 1.0)
         reader = SampleReader(lambda: np.zeros(RATE_HZ, np.float32), 1.0, None)
-        with suppress(RequestError):
+        try:
             async with self.dispatcher.admit(record) as handle:
                 transcriber = self._services.transcriber
                 await Transcription(transcriber, reader, handle, Options(attributes), record).transcript()
+            record.outcome = Outcome.COMPLETED
+        except RequestError as error:
+            record.outcome = error.outcome
+        finally:
+            self.dispatcher.bypass(record, is_poll=True)  # which ends its span, and is no run of the job
         return record.served_windows > 0
 
     async def _try(self, run: _Run) -> None:

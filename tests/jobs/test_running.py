@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from opentelemetry.trace import NoOpTracer
 
 from controller.backends.backend import BackendError
 from controller.core.cost.latency import ServiceRate
@@ -13,6 +14,7 @@ from controller.core.settings import Settings
 from controller.jobs.forecast import Forecast, Share, survey
 from controller.jobs.job import Job
 from controller.jobs.store import Stretch
+from controller.telemetry.spans import Spans
 from tests.support.fake_backend import FULL, FakeBackend, until
 from tests.support.jobs import audio_files, job_daemon
 from tests.support.prometheus import samples
@@ -99,17 +101,20 @@ async def test_it_waits_out_a_backend_that_is_down_or_fails_everything(tmp_path)
         assert await client.text(job["id"]) == script(4)
 
 
-async def test_audio_that_a_sound_backend_cannot_take_fails_only_its_own_job(tmp_path):
+async def test_audio_that_a_sound_backend_cannot_take_fails_only_its_job_and_leaves_no_span_open(tmp_path):
     def respond(query):
         if len(listen(query.samples)) == 5:
             raise BackendError("bad tensor")
         return tone_model()(query)
 
     async with job_daemon(tmp_path, FakeBackend(respond)) as client:
+        spans = Spans(NoOpTracer())
+        spans.follow(client.daemon.dispatcher)
         bad, good = [await client.submit(wav(say(words))) for words in (5, 4)]
         assert await client.text(good) == script(4)
         error = (await client.until(bad))["error"]
         assert (error["code"], error["message"]) == ("backend_failed", "bad tensor")
+    assert not spans._open
 
 
 async def test_the_earliest_due_goes_first_and_overtakes_one_that_is_running(tmp_path):
