@@ -57,6 +57,8 @@ class Job:
     # For its result, when the request for that names none.
     response_format: str = "json"
     wants_words: bool = False
+    wants_logprobs: bool = False
+    names_language: bool = False
     split_channels: bool = False
 
     idempotency_key: str | None = None

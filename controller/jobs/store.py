@@ -36,7 +36,6 @@ from controller.service.fleet import Weights
 from controller.service.segments import TimedSegment
 from controller.service.transcription import Passage, Transcript
 
-FORMAT_VERSION = 1
 PLACE = "job store"
 # Left free, so that jobs can still end and be deleted when no more can be taken.
 _RESERVE_BYTES, _MOST_RESERVE_SHARE = 256 * 2**20, 0.05
@@ -44,8 +43,7 @@ _ROW_BYTES = 1000  # about what a job takes without its audio and text
 _EXPIRED_AT_ONCE = 200
 _RETRY_AFTER_S = 10.0
 
-_SCHEMA = f"""
-BEGIN;
+_FORMAT_1 = """
 CREATE TABLE jobs (
     id TEXT PRIMARY KEY, tenant TEXT NOT NULL, status TEXT NOT NULL, task TEXT NOT NULL,
     created_at REAL NOT NULL, due_at REAL NOT NULL, ended_at REAL,
@@ -84,9 +82,13 @@ END;
 CREATE TRIGGER erased AFTER DELETE ON jobs BEGIN
     UPDATE usage SET jobs = jobs - 1, size_bytes = size_bytes - old.size_bytes WHERE tenant = old.tenant;
 END;
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
+_FORMAT_2 = """
+ALTER TABLE jobs ADD COLUMN wants_logprobs INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN names_language INTEGER NOT NULL DEFAULT 0;
+"""
+_UPGRADES = (_FORMAT_1, _FORMAT_2)  # each makes its format out of the one before
+FORMAT_VERSION = len(_UPGRADES)
 _COLUMNS = [field.name for field in fields(Job)]
 _SELECT = f"SELECT {', '.join(_COLUMNS)} FROM jobs"
 _LEFT_S = "max(0, audio_s - done_audio_s)"
@@ -336,8 +338,8 @@ class Store:
                 db.execute("PRAGMA auto_vacuum = FULL")  # so that erased text gives its disk back
             for pragma in ("journal_mode = WAL", "secure_delete = ON", "foreign_keys = ON"):
                 db.execute(f"PRAGMA {pragma}")
-            if not version:
-                db.executescript(_SCHEMA)
+            if upgrades := "".join(_UPGRADES[version:]):
+                db.executescript(f"BEGIN; {upgrades} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
             for folder in (self._audio, self._unsettled):
                 folder.mkdir(0o700, exist_ok=True)
             _sync(self.folder)

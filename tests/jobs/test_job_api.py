@@ -44,6 +44,15 @@ async def test_each_format_of_the_result_is_what_an_upload_gets(tmp_path, channe
     assert job["due_at"] - job["created_at"] == pytest.approx(24 * 3600, abs=60)
 
 
+async def test_the_result_has_the_languages_and_logprobs_that_the_job_asked_for(tmp_path):
+    fields = {"languages": "de,fr", "include[]": "logprobs"}
+    async with job_daemon(tmp_path) as client:
+        job = await client.until(await client.submit(CLIP, **fields))
+        result = await client.get(f"{job['id']}/result")
+        assert await client.post(CLIP, route=TRANSCRIPTIONS, **fields) == (200, result)
+    assert (result["languages"], len(result["logprobs"])) == ([{"code": "de"}], 4)
+
+
 async def test_the_fields_reach_the_model_and_bad_ones_store_nothing(tmp_path):
     mistakes = [
         {"due": "6"},
@@ -251,11 +260,11 @@ async def test_a_daemon_starts_without_a_store_if_it_can_or_may_have_none(tmp_pa
     assert not (tmp_path / "jobs").exists()
 
 
-@pytest.mark.parametrize("cause", ["format 2", "not a database"])
+@pytest.mark.parametrize("cause", ["format 99", "not a database"])
 async def test_a_newer_or_damaged_store_is_refused_and_left_alone(tmp_path, cause):
     path = tmp_path / "jobs.sqlite"
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 99")
     if cause == "not a database":
         shutil.copy(__file__, path)
     before = path.read_bytes()

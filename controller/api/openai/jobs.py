@@ -74,6 +74,8 @@ class JobRoutes:
                     due_at=_due_at(fields, policy.jobs, now),
                     response_format=form.response_format,
                     wants_words=form.options.timing is Timing.WORDS,
+                    wants_logprobs=form.options.logprobs,
+                    names_language=form.options.names_language,
                     split_channels=form.options.split_channels,
                     idempotency_key=key,
                     callback_url=_callback_url(fields, policy.jobs),
@@ -131,7 +133,9 @@ class JobRoutes:
         if form.options.timing is Timing.WORDS and not has_words:
             message = "The model that transcribed this job gave no word timestamps."
             raise InvalidRequestError(message, param="timestamp_granularities", code="unsupported_value")
-        response = await reply_with(transcript, form)
+        logprobs = form.options.logprobs or job.wants_logprobs
+        options = replace(form.options, logprobs=logprobs, names_language=job.names_language)
+        response = await reply_with(transcript, replace(form, options=options))
         response.headers.update(_PRIVATE)
         return response
 
