@@ -117,6 +117,15 @@ async def test_a_tenant_sees_only_its_own_and_lists_them_in_pages(tmp_path):
     assert (first["has_more"], second["has_more"]) == (True, False)
 
 
+async def test_names_that_the_policy_does_not_list_share_no_jobs(tmp_path):
+    async with job_daemon(tmp_path, access={"tenant_header": "X-User", "tenants": [{"name": "a"}]}) as client:
+        await client.submit(CLIP, {"X-User": "a"})
+        job_id, stranger = await client.submit(CLIP), {"X-User": "b"}
+        assert refusal(await client.post(CLIP, stranger)) == (403, "permission_denied")
+        for path in (JOBS, f"{JOBS}/{job_id}/result", "/v1/audio/callback_secret"):
+            assert refusal(await client.call("GET", path, stranger)) == (403, "permission_denied")
+
+
 async def test_a_key_makes_one_job_even_at_once_or_when_the_store_is_full(tmp_path):
     key = {"Idempotency-Key": "call-7"}
     async with job_daemon(tmp_path, jobs={"max_jobs": 3}) as client:

@@ -17,6 +17,7 @@ from controller.api.options import check_model
 from controller.core.request import Attributes, Task
 from controller.jobs.job import ID, Job, JobStatus, Spec
 from controller.jobs.service import Jobs
+from controller.policy.access import Right
 from controller.policy.callbacks import may_call
 from controller.policy.schema import MOST_DUE_S, JobsPolicy
 from controller.policy.values import parse_duration_s
@@ -53,7 +54,7 @@ class JobRoutes:
 
     async def _submit(self, request: web.Request) -> web.Response:
         services, record = self._services, record_of(request)
-        key, tenant = _checked_key(request.headers.get("Idempotency-Key")), record.attributes.tenant
+        key, tenant = _checked_key(request.headers.get("Idempotency-Key")), self._tenant(request)
         policy = services.policy.current
         expected_bytes = min(request.content_length or 0, policy.audio.max_upload)
         async with self._jobs.receiving(record, key, expected_bytes) as upload:
@@ -99,7 +100,7 @@ class JobRoutes:
         count = int(limit or len(ids) or _USUAL_LIMIT)
         key = _checked_key(query.get("idempotency_key"))
         found = await (await self._jobs.open()).find(
-            _tenant(request), ids=ids, key=key, status=status, before=after, limit=count + 1
+            self._tenant(request), ids=ids, key=key, status=status, before=after, limit=count + 1
         )
         page = [self._jobs.as_json(job) for job in found[:count]]
         first_id, last_id = (page[0]["id"], page[-1]["id"]) if page else (None, None)
@@ -140,18 +141,27 @@ class JobRoutes:
         return response
 
     async def _secret(self, request: web.Request) -> web.Response:
-        secret = await (await self._jobs.open()).secret(_tenant(request), renew=request.method == "DELETE")
+        store = await self._jobs.open()
+        secret = await store.secret(self._tenant(request), renew=request.method == "DELETE")
         return web.json_response({"secret": secret}, headers=_PRIVATE)
 
     async def _find(self, request: web.Request) -> Job:
         store, job_id = await self._jobs.open(), request.match_info["id"]
-        if ID.fullmatch(job_id) and (found := await store.find(_tenant(request), ids=[job_id])):
+        if ID.fullmatch(job_id) and (found := await store.find(self._tenant(request), ids=[job_id])):
             return found[0]
         raise _not_found()
 
-
-def _tenant(request: web.Request) -> str:
-    return record_of(request).attributes.tenant
+    def _tenant(self, request: web.Request) -> str:
+        """A proxy's unlisted names all count as one tenant, and so could read each other's transcripts."""
+        tenant, services = record_of(request).attributes.tenant, self._services
+        header = services.policy.current.access.tenant_header
+        is_unlisted = header and request.headers.get(header, "").strip() not in ("", tenant)
+        if is_unlisted and Right.DELEGATE in services.authenticator.identify(request.headers).rights:
+            message = (
+                f"Jobs are kept by tenant, and access.tenants does not list the one that {header} names."
+            )
+            raise InvalidRequestError(message, code="permission_denied", status=403)
+        return tenant
 
 
 def _not_found() -> InvalidRequestError:
