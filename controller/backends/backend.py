@@ -52,6 +52,7 @@ class WindowQuery:
     want_segments: bool = False
     want_words: bool = False
     want_language: bool = True  # False: a backend that would pay to name the language it detects need not
+    want_score: bool = False  # True: a backend that must pay for `avg_logprob` does
     beams: int = 1  # above 1 only for a backend that `searches_beams`
     trace_headers: tuple[tuple[str, str], ...] = ()  # the W3C trace context of this call, if it is traced
 

@@ -2,14 +2,17 @@
 
 No engine's API takes such a list. So the model detects freely, which is nearly always right and costs nothing
 more. If it names another language, the window is sent in each of the client's, and the likeliest text stays.
+Whisper translates speech that is not in the language that it is told, so with no scores the request fails.
 """
 
 import asyncio
-import math
 from dataclasses import replace
 
+from controller.audio import silero
 from controller.backends.backend import WindowQuery, WindowReply
-from controller.service.checker import Submit
+from controller.core.request import Outcome
+from controller.service.checker import UNTRANSCRIBED, Submit
+from controller.service.errors import RequestError
 
 
 def detecting_among(languages: tuple[str, ...], submit: Submit) -> Submit:
@@ -19,9 +22,18 @@ def detecting_among(languages: tuple[str, ...], submit: Submit) -> Submit:
             return reply
         if not reply.text.strip():
             return replace(reply, language=None)
-        sent = {language: submit(replace(query, language=language), again=True) for language in languages}
+        sent = {it: submit(replace(query, language=it, want_score=True), again=True) for it in languages}
         replies = [replace(await each, language=language) for language, each in sent.items()]
-        return max(replies, key=_likelihood)
+        worded = [each for each in replies if each.text.strip()] or replies
+        if all(each.avg_logprob is not None for each in worded):
+            return max(worded, key=lambda each: each.avg_logprob or 0.0)
+        if len({_letters_of(each) for each in worded}) > 1 and await silero.has_speech(query.samples):
+            message = (
+                f"The model takes this speech for {reply.language}, and gives no scores by which to choose "
+                f"among {', '.join(languages)}. Name one language, or none."
+            )
+            raise RequestError(Outcome.FAILED, message, code=UNTRANSCRIBED)
+        return worded[0]
 
     def submit_among(query: WindowQuery, *, again: bool = False) -> asyncio.Future[WindowReply]:
         if query.language is not None:
@@ -35,6 +47,5 @@ def detecting_among(languages: tuple[str, ...], submit: Submit) -> Submit:
     return submit_among
 
 
-def _likelihood(reply: WindowReply) -> tuple[bool, float]:
-    """Any words beat none. With no scores, the language that was named first wins."""
-    return bool(reply.text.strip()), -math.inf if reply.avg_logprob is None else reply.avg_logprob
+def _letters_of(reply: WindowReply) -> str:
+    return "".join(filter(str.isalnum, reply.text.casefold()))

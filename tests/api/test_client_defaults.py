@@ -8,11 +8,13 @@ import aiohttp
 import openai
 import pytest
 
+from controller.backends.backend import WindowReply
 from tests.support.fake_backend import FULL, STOCK, FakeBackend
 from tests.support.realtime import RATE_HZ, calling, pause, pcm, phrases, words
 from tests.support.served import served
 from tests.support.sounds import noise, say, script, wav
 from tests.support.tone_model import LOGPROB, tone_model
+from tests.support.triton import read_speech
 
 CLIP = wav(say(3))
 
@@ -91,6 +93,17 @@ async def test_detection_keeps_to_the_languages_named(detected, sent):
         assert [query.language for query in backend.queries] == sent
         await caller.send(phrases(1))
         assert (await caller.until("completed"))[0]["languages"] == [{"code": "de"}]
+
+
+@pytest.mark.parametrize(("english", "status"), [(" Good day.", 502), (" guten Tag", 200)])
+async def test_with_no_scores_a_translation_is_not_passed_off_as_the_transcript(english, status):
+    def hear(query):
+        text = english if query.language == "en" else " Guten Tag."
+        return WindowReply(text, 3, language=query.language or "nl")
+
+    async with served(FakeBackend(hear)) as app:
+        reply = await app.post(wav(read_speech()[:16_000]), {"languages": "en,de"})
+        assert reply.status == status, await reply.text()
 
 
 async def test_a_long_recording_stays_in_the_named_language_that_was_detected():

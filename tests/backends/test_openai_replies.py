@@ -103,3 +103,19 @@ def test_segments_always_join_to_the_text_and_run_forward(text, others):
     segments = retimed(text, [Segment(other, index, index + 1) for index, other in enumerate(others)], 4.0)
     assert "".join(segment.text for segment in segments) == text
     assert all(before.end_s <= after.start_s for before, after in pairwise(segments))
+
+
+@pytest.mark.parametrize("owner", ["vllm", "another"])
+async def test_a_score_is_fetched_only_if_it_is_wanted(owner):
+    def respond(form):
+        segments = [{"start": 0, "end": 1, "text": " Ja.", "avg_logprob": -0.25}]
+        is_verbose = form.get("response_format") == "verbose_json"
+        return web.json_response({"text": " Ja.", "segments": segments if is_verbose else []})
+
+    async with MockVllm(cards=[{"id": "openai/whisper-tiny", "owned_by": owner}]).running() as server:
+        backend = OpenAIBackend(server.url)
+        await backend.probe()
+        server.respond = respond
+        queries = (WindowQuery(silence(1), language="de", want_score=wants) for wants in (False, True))
+        assert [(await backend.transcribe(query)).avg_logprob for query in queries] == [None, -0.25]
+        await backend.close()

@@ -120,21 +120,21 @@ class OpenAIBackend:
         """The calls go one after the other, as the window holds one slot."""
         cap = self.capabilities.max_tokens
         timed = _NOTHING
-        if query.want_segments or (query.language is None and query.want_language):
-            tokens = cap if query.want_segments else _TOKENS_TO_NAME_LANGUAGE
+        if _needs_verbose(query):
+            tokens = cap if query.want_segments or query.want_score else _TOKENS_TO_NAME_LANGUAGE
             timed = await self._ask_verbose(query, {"max_completion_tokens": str(tokens)})
             self._second_calls += timed is not _NOTHING
         query = replace(query, language=query.language or timed.language)
         fields = {"stream": "true", "stream_include_usage": "true", "max_completion_tokens": str(cap)}
         reply = await self._ask(query, fields)
         segments = retimed(reply.text, timed.segments, query.audio_s) if query.want_segments else ()
-        return replace(reply, language=query.language, segments=segments)
+        score = timed.avg_logprob if query.want_score else None  # it is of the other decoding
+        return replace(reply, language=query.language, segments=segments, avg_logprob=score)
 
     async def _ask_other(self, query: WindowQuery) -> WindowReply:
-        wants_more = query.want_segments or (query.language is None and query.want_language)
         # By default speaches makes one segment of the whole window.
         extra = {"without_timestamps": "false"} if self._is_speaches and query.want_segments else {}
-        reply = await self._ask_verbose(query, extra) if wants_more else _NOTHING
+        reply = await self._ask_verbose(query, extra) if _needs_verbose(query) else _NOTHING
         if not reply.text.strip():  # it may also be vLLM behind a proxy, with no closed segment
             reply = await self._ask(query, {"response_format": "json"})
         # Of a translation, some servers name the language of the text.
@@ -252,6 +252,10 @@ def _weights(card: Mapping[str, Any]) -> tuple[str, str]:
 
 def _listed(cards: Sequence[Mapping[str, Any]]) -> str:
     return ", ".join(sorted(card["id"] for card in cards)[:_MAX_MODELS_SHOWN]) or "no models"
+
+
+def _needs_verbose(query: WindowQuery) -> bool:
+    return query.want_segments or query.want_score or (query.language is None and query.want_language)
 
 
 def _wav(query: WindowQuery) -> bytes:
