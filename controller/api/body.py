@@ -38,7 +38,7 @@ async def receiving(request: web.Request, policy: Policy) -> AsyncIterator[Calla
 async def read_whole(
     request: web.Request, policy: Policy, max_bytes: int, hold: Callable[[int], None] = lambda _: None
 ) -> bytearray:
-    """`hold` is told each chunk's size, and may refuse it."""
+    """`hold` is told the size so far, and may refuse it."""
     if request.headers.get("Content-Encoding", "").strip().lower() not in ("", "identity"):
         message = "Send the request without compression."
         raise InvalidRequestError(message, code="unsupported_encoding", status=415)
@@ -49,8 +49,12 @@ async def read_whole(
                 if not (chunk := await receive()):
                     return body
                 body += chunk
-                hold(len(chunk))
+                hold(len(body))
     except (HttpProcessingError, web.RequestPayloadError):
         raise InvalidRequestError("The body is malformed or cut short.", code="invalid_http") from None
+    raise too_large(max_bytes)
+
+
+def too_large(max_bytes: int) -> InvalidRequestError:
     message = f"The request is larger than this route's limit of {format_size(max_bytes)}."
-    raise InvalidRequestError(message, code="file_too_large", status=413)
+    return InvalidRequestError(message, code="file_too_large", status=413)

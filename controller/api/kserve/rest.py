@@ -13,7 +13,7 @@ import grpc
 from aiohttp import web
 from tritonclient.grpc import service_pb2
 
-from controller.api.body import read_whole
+from controller.api.body import read_whole, too_large
 from controller.api.connections import LISTENING
 from controller.api.exchange import AUDIO_ROUTES, KSERVE_ROOT, fail, record_of
 from controller.api.kserve import passthrough, tensors
@@ -142,9 +142,13 @@ async def _infer(call: Call, request: web.Request) -> web.Response:
 async def _receive(call: Call, request: web.Request) -> tuple[Any, Encoding]:
     intake, policy = call.services.intake, call.services.policy.current
     tenant = call.record.attributes.tenant
+    claim = call.held.enter_context(intake.holding_message(tenant, 0))
 
     def hold(size_bytes: int) -> None:
-        call.held.enter_context(intake.holding_message(tenant, size_bytes))
+        if size_bytes > policy.grpc.max_message:
+            raise too_large(policy.grpc.max_message)
+        if not claim.try_to_hold(size_bytes):
+            raise intake.full(intake.messages, "grpc.max_memory", "memory_full")
 
     with intake.uploading(tenant):
         body = await read_whole(request, policy, policy.grpc.max_message, hold)
@@ -152,6 +156,7 @@ async def _receive(call: Call, request: web.Request) -> tuple[Any, Encoding]:
     json_bytes = json_bytes_of(body, request.headers.get(JSON_LENGTH))
     read = partial(read_request, body, json_bytes)
     message, encoding = read() if json_bytes <= _MAX_JSON_BYTES_ON_LOOP else await asyncio.to_thread(read)
+    hold(message.ByteSize())  # a number may be larger as a tensor's than as text
     message.model_name = request.match_info["name"]
     message.model_version = request.match_info.get("version", "")
     return message, encoding

@@ -17,6 +17,7 @@ from controller.service.errors import InvalidRequestError
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_JSON_BYTES = 2**24  # parsing holds up every other request; this is enough for 30 s of audio as text
+_MAX_JSON_VALUES = 2**20  # each may be two bytes in the body, and a hundred while it is parsed
 _SIZE, _AS_BINARY, _ALL_AS_BINARY = "binary_data_size", "binary_data", "binary_data_output"
 _NUMBERS = {
     "BOOL": np.dtype("?"),
@@ -142,9 +143,9 @@ def json_bytes_of(body: bytearray, stated: str | None) -> int:
     if stated is not None and not (stated.isdecimal() and len(stated) < 20 and 0 < int(stated) <= len(body)):
         raise InvalidRequestError(f"{JSON_LENGTH} must be the length of the JSON that starts the body.")
     length = len(body) if stated is None else int(stated)
-    if length > _MAX_JSON_BYTES:
-        message = f"The JSON is over {_MAX_JSON_BYTES >> 20} MiB. Send the tensors as binary data."
-        raise InvalidRequestError(message)
+    if length > _MAX_JSON_BYTES or sum(body.count(mark, 0, length) for mark in b",[{") > _MAX_JSON_VALUES:
+        bounds = f"{_MAX_JSON_BYTES >> 20} MiB or {_MAX_JSON_VALUES:,} values"
+        raise InvalidRequestError(f"The JSON is over {bounds}. Send the tensors as binary data.")
     return length
 
 

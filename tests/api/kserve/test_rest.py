@@ -8,8 +8,10 @@ import pytest
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
+from controller.api.kserve.rest_messages import json_bytes_of
 from controller.backends.triton.backend import TritonBackend
 from controller.core.request import Outcome
+from controller.service.errors import InvalidRequestError
 from tests.support.fake_backend import FakeBackend, until
 from tests.support.frontend import collect_ended
 from tests.support.kserve import arrays, inputs, with_client
@@ -153,8 +155,15 @@ async def test_a_bad_body_is_refused_with_its_cause(server):
             (binary + "123456789", len(binary), 400, "belong to no input"),
             (binary, "many", 400, "must be the length"),
             (np.zeros(30_000).tobytes(), None, 413, "100kB"),
+            (body(data=[0] * 30_000), None, 413, "100kB"),
         ]:
             headers = {"Inference-Header-Content-Length": str(json_length)} if json_length else {}
             reply = await app.http.post(INFER, data=content, headers=headers)
             error = (await reply.json())["error"]
             assert (reply.status, cause in error) == (status, True), error
+
+
+def test_json_of_very_many_small_values_is_refused_before_it_is_parsed():
+    assert json_bytes_of(bytearray(b"0.0, " * 480_000 + b"," * 2**21), "2400000")
+    with pytest.raises(InvalidRequestError, match="values"):
+        json_bytes_of(bytearray(b"[]," * 600_000), None)
