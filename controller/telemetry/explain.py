@@ -1,7 +1,7 @@
 """Why one request took as long as it did. docs/monitoring.md describes the document.
 
 Ending a request only appends to a bounded list. What was ahead of it and beside it is worked out when
-someone asks, from the windows that the replicas were sent. Like the log, this holds no text or audio.
+someone asks, from the windows that the replicas were sent. It holds no text or audio.
 """
 
 import math
@@ -81,6 +81,7 @@ class Explainer:
             "time": unix_time(record.arrived_s),
             "outcome": None if is_open else record.outcome,
             "status": None if is_open or record.status is None else str(record.status),
+            "cause": _cause(record),
             "missed": [figures["name"] for figures, _ in verdicts if figures["missed"]],
             "summary": sentences,
             "objectives": [figures for figures, _ in verdicts],
@@ -142,7 +143,12 @@ def _ending(record: RequestRecord, latency_s: float, *, is_open: bool) -> str:
     else:
         code = f" ({record.code})" if record.code else ""
         ending = f"ended as {record.outcome}{code} after {duration(latency_s)}"
-    return f"The request ({who}){audio} {ending}. {record.cause or ''}".rstrip()
+    return f"The request ({who}){audio} {ending}. {_cause(record) or ''}".rstrip()
+
+
+def _cause(record: RequestRecord) -> str | None:
+    """A backend's words may quote the prompt or the text, and the reader may be of another tenant."""
+    return "The log has the cause." if record.cause and record.outcome is Outcome.FAILED else record.cause
 
 
 def _whereabouts(record: RequestRecord, latency_s: float) -> Iterator[str]:

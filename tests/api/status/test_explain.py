@@ -5,6 +5,7 @@ import logging
 import pytest
 from typer.testing import CliRunner
 
+from controller.backends.backend import BackendError
 from controller.cli import app
 from controller.telemetry import explain as explaining
 from controller.telemetry.log import REQUEST_LOGGER
@@ -81,3 +82,14 @@ async def test_a_miss_outlasts_other_requests_and_admits_what_was_forgotten(tmp_
         (late,), again = [(await each.json())["requests"] for each in replies[:2]]
     assert (late["ahead"], late["beside"]) == (None, None) and "too old" in late["summary"][-1]
     assert [each["audio_s"] for each in again] == [1.5, 1]
+
+
+async def test_a_backends_error_is_not_repeated_since_it_may_quote_the_prompt(tmp_path, monkeypatch):
+    async def fail(_query):
+        raise BackendError("Cannot encode the prompt 'Dr Jones'.")
+
+    async with observed(tmp_path) as seen:
+        monkeypatch.setattr(seen.backend, "transcribe", fail)
+        await upload(seen.http, 1, {"X-Request-Id": "mine"})
+        told = await (await seen.http.get("/explain?id=mine")).text()
+    assert "backend_failed" in told and "Jones" not in told
