@@ -11,7 +11,8 @@ done elsewhere now and then, and the figure still follows the load at once.
 `overdue` is the rate that would end all waiting work and stored jobs in their time. So work that can wait
 adds nothing for as long as the room that the objectives leave is enough for it.
 
-The figure is not rounded up, so that those of several daemons can be added.
+The figure is not rounded up, so that those of several daemons can be added. It is never 0, which would let an
+autoscaler take away the last replica, and never more than `plan` would try.
 """
 
 import math
@@ -23,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from controller.capacity.engine_fit import TracedEngine, refit_engine
-from controller.capacity.plan import fewest, missed_objectives
+from controller.capacity.plan import MOST_REPLICAS, fewest, missed_objectives
 from controller.capacity.replay import Replay
 from controller.core.offered import Rate
 from controller.core.request import WINDOW_AUDIO_S, Outcome
@@ -35,6 +36,8 @@ from controller.traces.format import RequestRow, Traffic, WindowRow
 CATCH_UP_S = 120.0  # for work that is late already; a new replica takes most of that to start
 _MOST_UTILISATION = 0.9  # above it, a replay is too short to show the queue that builds
 _STEP, _STEPS = 0.94, 40  # utilisations are tried down to 8%
+_LEAST_LOAD = _MOST_UTILISATION * _STEP**_STEPS  # below it, no replay could ask for a second replica
+_LEAST_NEEDED = 0.001
 _FIRST_UTILISATION = 0.7  # until the first replay
 _SAMPLE_WINDOWS, _LEAST_SAMPLE = 3000, 50
 _MOST_REPLAYED_REPLICAS = 16
@@ -85,7 +88,7 @@ def size(question: Question) -> Sizing:
     lone_s = replace(replay, arrivals=[it._replace(tokens_per_s=0.0) for it in replay.arrivals]).busy_s()
     token_s = max(0.0, busy_s - lone_s) / sum(tokens)
     sizing = Sizing(engine, min(busy_s, lone_s) / len(tokens), token_s)
-    load = max(sizing.load(rate), _utilisation(_STEPS))
+    load = max(sizing.load(rate), _LEAST_LOAD)
     expected = (last or sizing).needed(load)
     replicas = min(math.ceil(expected), _MOST_REPLAYED_REPLICAS)
     guess = max(0, min(round(math.log(load / expected / _MOST_UTILISATION, _STEP)), _STEPS))
@@ -124,7 +127,7 @@ class ReplicasNeeded:
         load = self._load(self._rate(now))
         steady = self.sizing.needed(load) if self.sizing else load / _FIRST_UTILISATION
         overdue = self._load(self._overdue(now)) + job_load
-        needed = max(steady, (load + overdue) / _MOST_UTILISATION)
+        needed = min(max(_LEAST_NEEDED, steady, (load + overdue) / _MOST_UTILISATION), MOST_REPLICAS)
         # With no replica up, requests are refused uncounted or never come. That is no reason to scale down.
         self._last_value = needed if self._scheduler.pool.any_up else max(needed, self._last_value)
         return self._last_value
@@ -137,7 +140,7 @@ class ReplicasNeeded:
         has_doubled = self._asked_requests < min(self._new_requests, _SAMPLE_WINDOWS / 2)
         is_old = self._new_requests >= _LEAST_SAMPLE and now > self._asked_s + _STALE_S
         is_enough = min(len(self._requests), len(self._windows)) >= _LEAST_SAMPLE
-        if not (is_enough and (has_changed or has_doubled or is_old)):
+        if not (is_enough and self._load(rate) > _LEAST_LOAD and (has_changed or has_doubled or is_old)):
             return None
         self._new_requests, self._asked_requests = 0, len(self._requests)
         self._asked_s, self._asked_rate, self._asked_settings = now, rate, settings

@@ -1,9 +1,11 @@
+import math
 import random
 from dataclasses import replace
 
 import pytest
 
 from controller.capacity.needed import ReplicasNeeded, size
+from controller.capacity.plan import MOST_REPLICAS
 from controller.capacity.replay import Replay
 from controller.core.request import Attributes, Request, Window
 from controller.core.scheduler import Scheduler
@@ -44,13 +46,14 @@ def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_
     for tick in range(20 * 12):
         scheduler.demand.count(None, END_S + tick / 12, refused=True)
     assert 2 * count < needed.value(END_S + 20) < 3 * count  # a larger pool can be fuller
-    for is_up, expected in ((False, needed.value(END_S + 20)), (True, 0)):
+    for is_up, expected in ((False, needed.value(END_S + 20)), (True, 0.001)):
         for replica in scheduler.replicas:
             replica.up = is_up
         assert needed.value(END_S + 200) == expected
 
     loose = Objective("loose", 95, 30), Objective("hopeless", 95, 0.01)
     scheduler.reconfigure(replace(TIGHT, objectives=loose), END_S + 20)
+    assert needed.question(END_S + 200) is None  # an idle daemon replays nothing
     sizing = size(needed.question(END_S + 20))
     assert (sizing.engine, sizing.utilisation) == (needed.sizing.engine, 0.9)
 
@@ -64,6 +67,11 @@ def test_a_heap_of_work_counts_by_the_time_that_it_has(within_s, least, most):
         scheduler.admission.admit(request, 0.0)
         scheduler.offer(Window(request, 30), 0.0)
     assert least < ReplicasNeeded(scheduler).value(1.0) < most
+
+
+def test_it_is_never_zero_and_has_a_ceiling():
+    needed = ReplicasNeeded(Scheduler(TIGHT))
+    assert [math.ceil(needed.value(0.0, job_load)) for job_load in (0, 1e6)] == [1, MOST_REPLICAS]
 
 
 def test_levelling_keeps_short_bursts_and_takes_out_slow_swings():

@@ -25,11 +25,12 @@ async def test_the_daemon_has_its_traffic_replayed_and_outlasts_a_failure(tmp_pa
         return answer
 
     monkeypatch.setattr(AsyncWorker, "call", call)
+    monkeypatch.setattr("controller.capacity.needed._LEAST_LOAD", 0.0)
     objectives = [{"name": "files", "within": "6h", "match": {"min_audio": "2s"}}]
     async with observed(tmp_path, order="fcfs", objectives=objectives, max_wait="1h") as seen:
         services = seen.daemon.services
         sizer, scheduler = Sizer(services, seen.daemon.jobs), services.dispatcher.scheduler
-        assert samples(await (await seen.http.get("/metrics")).text())["replicas_needed",] == 0
+        assert samples(await (await seen.http.get("/metrics")).text())["replicas_needed",] == 0.001
         for audio_s in (3, *[0.5] * 50):
             await sizer.refresh()
             await seen.upload(audio_s)
