@@ -6,11 +6,12 @@ A line is written when its request ends, so the arrival is the line's time less 
 from controller.core.request import REFUSALS
 from controller.traces.sheet import Sheet
 
-_KEYS = ("door", "route", "outcome", "code", "audio_s", "calls")
+_KEYS = ("route", "outcome", "code", "audio_s", "calls")
+_UPLOADS = ("/transcriptions", "/translations", "/infer", "Infer")  # another model's route ends with its name
 
 
 def is_access_log(sheet: Sheet) -> bool:
-    return {*_KEYS, "latency_ms"} <= set(sheet.titles)
+    return {*_KEYS, "door", "latency_ms"} <= set(sheet.titles)
 
 
 def were_load(sheet: Sheet) -> list[bool]:
@@ -19,10 +20,10 @@ def were_load(sheet: Sheet) -> list[bool]:
     return [_was_load(*line) for line in zip(*columns, strict=True)]
 
 
-def _was_load(door: str, route: str, outcome: str, code: str, audio_s: str, calls: str) -> bool:
+def _was_load(route: str, outcome: str, code: str, audio_s: str, calls: str) -> bool:
     if route == "job" or "/jobs" in route:  # they take what is spare
         return False
     if calls not in ("", "0"):
         return True
-    is_upload = door != "websocket" and not route.startswith(("GET ", "HEAD "))
+    is_upload = route.endswith(_UPLOADS)
     return outcome in REFUSALS and code != "quota_exceeded" and (bool(audio_s) or is_upload)

@@ -64,14 +64,17 @@ async def test_the_daemons_log_gives_the_requests_of_its_trace(saved, tmp_path, 
         assert (await seen.http.get("/readyz")).status == 503
     lines = [record.message for record in caplog.records if record.name == REQUEST_LOGGER]
     job = json.dumps(json.loads(lines[1]) | {"route": "job"})
+    refusal = next(each for each in map(json.loads, lines) if each["status"] == "429")
+    routes = ("POST /v1/realtime/client_secrets", "ModelMetadata", "ModelInfer resnet")
+    others = [json.dumps(refusal | {"route": route}) for route in routes]
     traced = read_traffic(tmp_path / "trace").requests
 
     for prefix in ("", "shortcue-1  | ", "Mar 02 09:00:00 gpu1 shortcue[7]: "):
-        path = saved("INFO listening", *(prefix + line for line in lines), job, lines[0][:90])
+        path = saved("INFO listening", *(prefix + line for line in lines), job, *others, lines[0][:90])
         requests = read_traffic(path, columns=(columns := Columns())).requests
         assert requests["at_s"] == pytest.approx(traced["at_s"], abs=0.05)
         served, expected = (each[each["outcome"] == Outcome.COMPLETED] for each in (requests, traced))
         for name in ("audio_s", "tokens", "windows", "attributes"):
             assert sorted(served[name], key=str) == sorted(expected[name], key=str)
-        assert (len(served), columns.rows.read, columns.rows.skipped.total()) == (2, 3, 4)
+        assert (len(served), columns.rows.read, columns.rows.skipped.total()) == (2, 3, 7)
     assert set(read_durations(path)) == {2, 40}
