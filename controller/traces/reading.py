@@ -1,7 +1,8 @@
 """Reads traces that the daemon recorded, and other people's logs of durations and arrivals.
 
 A gateway's `duration` is its latency, and a manifest's is the audio's length. So a title that does not say
-"audio" is believed only when no other column could be the audio's. Otherwise the user is asked to choose.
+"audio" is believed only when no other column could be the audio's, and none is an HTTP method.
+Otherwise the user is asked to choose.
 A row that lacks a value is skipped and counted. One whose value cannot be read stops the reading, since the
 rest of that column may then be misread too.
 """
@@ -206,7 +207,11 @@ class Columns:
             candidates = named + [column for column in others if column.holds_spans]
         if not candidates:
             return None
-        if named and len(candidates) == 1:
+        if (
+            named
+            and len(candidates) == 1
+            and (_SOUND.search(words(candidates[0].name)) or not _is_of_http(sheet))
+        ):
             return candidates[0]
         raise _undecided(sheet, candidates, "audio", "the audio's length")
 
@@ -217,6 +222,11 @@ def _may_be_audio(title: str, *, rivalled: bool) -> bool:
     return bool(
         _SPAN.search(text) and (rivalled or _SOUND.search(text)) and not _OTHER_THAN_AUDIO.search(text)
     )
+
+
+def _is_of_http(sheet: Sheet) -> bool:
+    places = (place for place, title in enumerate(sheet.titles) if words(title).endswith("method"))
+    return any("POST" in sheet.at(place).texts for place in places)
 
 
 def _check_is_not_latency(sheet: Sheet, column: Column) -> None:

@@ -1,6 +1,7 @@
 """A CSV file as people and spreadsheets save it: any delimiter, a title above, decimal commas, local dates.
 
-A log of one JSON object a line is read as the same table, with its keys as titles.
+A log of one JSON object a line is read as the same table, with its keys as titles. Those of an inner
+object are titled `outer.inner`.
 
 A number or a time that could be read in two ways is refused.
 """
@@ -10,7 +11,7 @@ import csv
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -203,7 +204,7 @@ class Sheet:
             if not (found := _JSON_OBJECT.fullmatch(line)):
                 continue
             try:
-                fields = decoder.decode(found[1])
+                fields = _flattened(decoder.decode(found[1]), titles)
             except (ValueError, RecursionError):
                 self.broken_lines.append(number)
                 continue
@@ -245,6 +246,17 @@ class Sheet:
         wanted = ", ".join(f"{name}_s" for name in names[:3])
         cause = f"has no column with a name such as {wanted} in its first {len(top)} lines"
         raise unusable(self.path, f"{cause}; name yours with --columns time=NAME,audio=NAME")
+
+
+def _flattened(fields: dict[str, object], titles: Collection[str]) -> dict[str, object]:
+    """Inner keys may be data, and all differ, so they get only half of the titles."""
+    flat = {key: value for key, value in fields.items() if not isinstance(value, dict)}
+    for outer, inner in fields.items():
+        if isinstance(inner, dict):
+            for key, value in inner.items():
+                if (title := f"{outer}.{key}") in titles or len(titles) + len(flat) < _MOST_KEYS / 2:
+                    flat[title] = value
+    return flat
 
 
 def _one_object_a_line(lines: list[str]) -> list[str]:

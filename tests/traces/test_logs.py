@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from controller.core.request import Outcome
+from controller.policy.problems import PolicyError
 from controller.telemetry.log import REQUEST_LOGGER
 from controller.traces.reading import Columns, read_arrivals, read_durations, read_traffic
 from tests.support.observed import observed
@@ -34,6 +35,16 @@ def saved(tmp_path):
 )
 def test_other_servers_logs_read_the_same(saved, lines):
     assert arrivals_in(saved(*lines)) == [logged(0, 1.125), logged(7, 3)]
+
+
+@pytest.mark.parametrize(
+    ("rest", "title"), [('"method": "POST"', "duration"), ('"request": {"audio_s": 4}', "request.audio_s")]
+)
+def test_a_duration_that_may_be_a_servers_latency_must_be_named(saved, rest, title):
+    path = saved(f'{{"time": 5, "duration": 0.25, {rest}}}')
+    with pytest.raises(PolicyError, match=r"could (both )?be the audio's length"):
+        read_durations(path)
+    assert read_durations(path, Columns({"audio": title})) == [0.25 if title == "duration" else 4]
 
 
 def test_rows_that_lack_a_value_are_skipped_and_counted(saved):
