@@ -54,7 +54,7 @@ def install_monitoring(
             message = (
                 f"This daemon does not remember a request {request_id[:128]!r}. It keeps its last "
                 f"{REQUESTS_KEPT:,}, and its last {MISSES_KEPT:,} misses, until it stops. Look in the log, "
-                "or ask the other daemons."
+                "or ask the other daemons. For a job, use `shortcue jobs show`."
             )
             raise InvalidRequestError(message, param="id", code="request_not_found", status=404)
         return _json_response({"requests": found})

@@ -191,7 +191,9 @@ async def _post(session: "aiohttp.ClientSession", request: Request, audio: Binar
 
     url = f"{request.base_url}/v1/audio/{'translations' if request.translate else 'transcriptions'}"
     form = aiohttp.FormData({key: value for key, value in request.fields.items() if value is not None})
-    form.add_field("file", audio, filename=typer.format_filename(name))
+    # Given the bare file, aiohttp would also encode its name, which need not be UTF-8.
+    filename = typer.format_filename(name)
+    form.add_field("file", aiohttp.get_payload(audio, filename=filename), filename=filename)
     try:
         async with session.post(url, data=form, allow_redirects=False) as reply:
             return _interpret(reply, (await reply.read()).decode(errors="replace"), request)

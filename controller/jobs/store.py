@@ -43,12 +43,13 @@ _ROW_BYTES = 1000  # about what a job takes without its audio and text
 _EXPIRED_AT_ONCE = 200
 _RETRY_AFTER_S = 10.0
 
-_FORMAT_1 = """
+_SCHEMA = """
 CREATE TABLE jobs (
     id TEXT PRIMARY KEY, tenant TEXT NOT NULL, status TEXT NOT NULL, task TEXT NOT NULL,
     created_at REAL NOT NULL, due_at REAL NOT NULL, ended_at REAL,
     audio_s REAL NOT NULL, done_audio_s REAL NOT NULL, error TEXT,
     response_format TEXT NOT NULL, wants_words INTEGER NOT NULL, split_channels INTEGER NOT NULL,
+    wants_logprobs INTEGER NOT NULL, names_language INTEGER NOT NULL,
     idempotency_key TEXT, digest TEXT,
     callback_url TEXT, callback_status TEXT, callback_attempts INTEGER NOT NULL, callback_at REAL,
     size_bytes INTEGER NOT NULL,
@@ -83,12 +84,7 @@ CREATE TRIGGER erased AFTER DELETE ON jobs BEGIN
     UPDATE usage SET jobs = jobs - 1, size_bytes = size_bytes - old.size_bytes WHERE tenant = old.tenant;
 END;
 """
-_FORMAT_2 = """
-ALTER TABLE jobs ADD COLUMN wants_logprobs INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE jobs ADD COLUMN names_language INTEGER NOT NULL DEFAULT 0;
-"""
-_UPGRADES = (_FORMAT_1, _FORMAT_2)  # each makes its format out of the one before
-FORMAT_VERSION = len(_UPGRADES)
+FORMAT_VERSION = 1
 _COLUMNS = [field.name for field in fields(Job)]
 _SELECT = f"SELECT {', '.join(_COLUMNS)} FROM jobs"
 _LEFT_S = "max(0, audio_s - done_audio_s)"
@@ -338,8 +334,8 @@ class Store:
                 db.execute("PRAGMA auto_vacuum = FULL")  # so that erased text gives its disk back
             for pragma in ("journal_mode = WAL", "secure_delete = ON", "foreign_keys = ON"):
                 db.execute(f"PRAGMA {pragma}")
-            if upgrades := "".join(_UPGRADES[version:]):
-                db.executescript(f"BEGIN; {upgrades} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+            if not version:
+                db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
             for folder in (self._audio, self._unsettled):
                 folder.mkdir(0o700, exist_ok=True)
             _sync(self.folder)

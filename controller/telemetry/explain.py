@@ -40,6 +40,7 @@ class Explainer:
         """Newest first, since a client may send one id again when it retries."""
         still_open = (handle.record for handle in self._dispatcher.handles.values())
         found = {each for each in chain(still_open, self._requests, self._misses) if each.id == request_id}
+        found = {each for each in found if not each.is_job}  # its record covers only its next windows
         newest = sorted(found, key=lambda record: -record.stages.started_s)[:_MOST_WITH_ONE_ID]
         return [self._explain(record, time.monotonic()) for record in newest]
 
@@ -65,7 +66,7 @@ class Explainer:
         objectives = record.objectives
         if is_open:
             record.stages.book()
-            objectives = () if record.is_job else self._dispatcher.scheduler.settings.objectives
+            objectives = self._dispatcher.scheduler.settings.objectives
         latency_s = min(now, record.ended_s) - record.arrived_s
         verdicts = [it for each in objectives if (it := _verdict(each, record, latency_s, is_open=is_open))]
         ahead, beside = self._neighbours(record, now)

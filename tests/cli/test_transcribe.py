@@ -80,6 +80,12 @@ async def test_one_file_prints_only_its_text(daemon):
     ]
 
 
+async def test_a_name_that_is_not_utf_8_is_no_obstacle(daemon):
+    name = Path(clip("hello")).rename("caf\udce9.wav").name
+    result = await daemon.run(name)
+    assert (result.exit_code, result.stdout) == (0, "hello\n")
+
+
 async def test_options_reach_the_daemon(daemon):
     await daemon.run(clip("a"), "--translate", "--language=de", "--format=SRT", "--prompt=Köln", "--model=m")
     fields = {"model": "m", "response_format": "srt", "language": "de", "prompt": "Köln"}

@@ -281,3 +281,10 @@ async def test_a_newer_or_damaged_store_is_refused_and_left_alone(tmp_path, caus
         async with job_daemon(tmp_path, jobs={"folder": str(tmp_path)}):
             pass
     assert path.read_bytes() == before
+
+
+async def test_explain_sends_a_jobs_owner_to_its_record(tmp_path):
+    async with job_daemon(tmp_path) as client:
+        await client.text(job_id := await client.submit(CLIP))
+        status, body = await client.call("GET", f"/explain?id={job_id}")
+        assert (status, "shortcue jobs show" in body["error"]["message"]) == (404, True)
