@@ -81,7 +81,7 @@ async def test_one_file_prints_only_its_text(daemon):
 
 
 async def test_a_name_that_is_not_utf_8_is_no_obstacle(daemon):
-    name = Path(clip("hello")).rename("caf\udce9.wav").name
+    await asyncio.to_thread(Path(clip("hello")).rename, name := "caf\udce9.wav")
     result = await daemon.run(name)
     assert (result.exit_code, result.stdout) == (0, "hello\n")
 
