@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from benchmarks.catalog import BENCHMARKS
@@ -58,25 +58,28 @@ ENGINES = {
 
 
 def render_page(results: Mapping[str, Result]) -> str:
-    machines = Counter(result["machine"] for result in results.values())
-    usual_machine = max(machines, key=machines.get, default=None)
+    machines = [name for name, _ in Counter(each["machine"] for each in results.values()).most_common()]
     blocks = ["# Results", *INTRODUCTION.strip().split("\n\n")]
-    if usual_machine:
-        blocks.append(f"Unless a result says otherwise, everything shared {usual_machine}.")
+    if machines:
+        others = (f" Machine {number} is {name}." for number, name in enumerate(machines[1:], 2))
+        blocks.append(f"Unless a result says otherwise, everything shared {machines[0]}.{''.join(others)}")
     blocks = [_wrapped(block) for block in blocks]
     for subject, (heading, text) in SECTIONS.items():
         members = [each for each in BENCHMARKS.values() if each.subject == subject]
         blocks += [f"## {heading}", _wrapped(text)]
         for each in members:
             if each.name in results:
-                blocks += [f"### {each.title}", render_result(results[each.name], usual_machine)]
+                blocks += [f"### {each.title}", render_result(results[each.name], machines)]
         if never_run := [f"`{each.name}`" for each in members if each.name not in results]:
             blocks.append(_wrapped(f"**Never run, so there are no figures yet:** {', '.join(never_run)}."))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def render_result(result: Result, usual_machine: str | None = None) -> str:
-    machine = "" if result["machine"] == usual_machine else f", on {result['machine']}"
+def render_result(result: Result, machines: Sequence[str] = ()) -> str:
+    """`machines` are those that the page has named, with the usual one first."""
+    machine = f", on {result['machine']}"
+    if machines:
+        machine = f", on machine {place + 1}" if (place := machines.index(result["machine"])) else ""
     source = f"{ENGINES[result['engine']]} by `{result['name']}` at {result['commit']}{machine}."
     return "\n\n".join([_wrapped(f"{result['method']} {source}"), "\n".join(_table(result["figures"]))])
 
