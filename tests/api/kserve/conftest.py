@@ -48,6 +48,7 @@ def server(folder):
     flags = ["--model-control-mode=explicit", "--load-model=*"]
     with run_triton(prepare_environment(), models, flags=flags, allow_shared_memory=True) as triton:
         yield triton
+        assert not triton.failure(), triton.log_tail()
 
 
 @pytest.fixture
