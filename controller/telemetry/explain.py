@@ -39,8 +39,9 @@ class Explainer:
     def explain(self, request_id: str) -> list[Json]:
         """Newest first, since a client may send one id again when it retries."""
         still_open = (handle.record for handle in self._dispatcher.handles.values())
-        found = {each for each in chain(still_open, self._requests, self._misses) if each.id == request_id}
-        found = {each for each in found if not each.is_job}  # its record covers only its next windows
+        known = chain(still_open, self._requests, self._misses)
+        # A job's record covers only its next windows.
+        found = {each for each in known if each.id == request_id and not each.is_job}
         newest = sorted(found, key=lambda record: -record.stages.started_s)[:_MOST_WITH_ONE_ID]
         return [self._explain(record, time.monotonic()) for record in newest]
 
@@ -121,7 +122,7 @@ def _verdict(
     audio_s = objective.match.min_audio_s if math.isnan(record.audio_s) else record.audio_s
     allowed_s = objective.allowance_s(audio_s)
     late_s, name = max(0.0, latency_s - allowed_s), objective.name
-    if is_open and objective.match.covers(record.attributes, record.audio_s):
+    if is_open and objective.covers(record):
         missed = True if late_s else None
     elif is_open or (missed := objective.missed_by(record)) is None:
         return None

@@ -92,10 +92,7 @@ class Traffic:
     def late_open(self, objective: Objective, now: float) -> int:
         """The requests that have not ended, and are misses whatever happens next."""
         return self._count_open(
-            lambda each: (
-                now - each.arrived_s > objective.allowance_s(each.audio_s)
-                and objective.match.covers(each.attributes, each.audio_s)
-            )
+            lambda each: now - each.arrived_s > objective.allowance_s(each.audio_s) and objective.covers(each)
         )
 
     def _count_open(self, is_counted: Callable[[Request], bool]) -> int:

@@ -20,7 +20,7 @@ from operator import attrgetter
 from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
-_SPARE_SERVICE = 0.25  # the share of its service that a tight request is to have in hand
+_SPARE_SERVICE = 0.25  # the share of its service that a request is to have in hand
 # Deferring a looser one is a bet that the overload goes on, and pays in proportion to the cost saved. So its
 # predicted wait is multiplied by (costliest / this one's cost) / _EVEN_BET_COST_RATIO, up to _MOST_CAUTION.
 _EVEN_BET_COST_RATIO, _MOST_CAUTION = 3.0, 1.5
