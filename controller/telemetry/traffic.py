@@ -66,10 +66,8 @@ class Traffic:
 
     def uncovered(self, start_s: float) -> int:
         """The requests that no objective covers: those that have completed since then, and the open ones."""
-        matches = [each.match for each in self._scheduler.settings.objectives]
-        still_open = self._count_open(
-            lambda it: not any(each.covers(it.attributes, it.audio_s) for each in matches)
-        )
+        objectives = self._scheduler.settings.objectives
+        still_open = self._count_open(lambda it: not any(each.covers(it) for each in objectives))
         return still_open + sum(second.uncovered for second in self.since(start_s))
 
     def second_at(self, now: float) -> Second:
