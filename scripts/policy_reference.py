@@ -26,18 +26,21 @@ def json_schema() -> _Schema:
 
 
 def with_current_table(page: str) -> str:
-    table = "\n".join(["| Key | Value | Default | Meaning |", "|---|---|---|---|", *_rows(json_schema(), "")])
+    rows = _rows(json_schema(), "", set())
+    table = "\n".join(["| Key | Value | Default | Meaning |", "|---|---|---|---|", *rows])
     return f"{page[: page.index(_START)]}{_START}\n\n{table}\n\n{page[page.index(_END) :]}"
 
 
-def _rows(section: _Schema, prefix: str) -> Iterator[str]:
+def _rows(section: _Schema, prefix: str, listed: set[str]) -> Iterator[str]:
+    """A kind of section has its keys listed only where it first comes."""
+    listed.add(section["title"])
     for key, field in section["properties"].items():
         value = _resolve(field)
         inner = _resolve(value.get("items", value))
         default = "" if "properties" in inner else _default(field.get("default"))
         yield f"| `{prefix}{key}` | {_kind(value)} | {default} | {field['description']} |"
-        if "properties" in inner:
-            yield from _rows(inner, f"{prefix}{key}{'[]' if 'items' in value else ''}.")
+        if "properties" in inner and inner["title"] not in listed:
+            yield from _rows(inner, f"{prefix}{key}{'[]' if 'items' in value else ''}.", listed)
 
 
 def _resolve(schema: _Schema) -> _Schema:

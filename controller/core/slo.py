@@ -17,6 +17,7 @@ class Match:
     tenant: str | None = None
     language: str | None = None
     task: Task | None = None
+    model: str | None = None  # the one that was asked for, whichever serves
 
     def covers(self, attributes: Attributes, audio_s: float) -> bool:
         return (

@@ -170,21 +170,21 @@ def _one_or_more(keys: object) -> object:
 
 class TenantPolicy(Section):
     name: Name = "tenant-N"
-    """Its name in SLOs, logs and metrics. N is its place in the list."""
+    """For SLOs, logs and metrics. N counts from 1."""
     keys: Annotated[Words[Key], BeforeValidator(_one_or_more)] = ()
     """Each is `env:NAME`, `file:/PATH`, `sha256:HEX` or the key itself."""
     may: Words[Annotated[Right, one_of(Right)]] | None = None
     """What its keys allow. Unset: `transcribe`, and for a sole tenant `monitor` too."""
     weight: PositiveNumber = Field(1.0, le=1e6)
-    """Its weight in fair queueing between tenants."""
+    """Its weight in fair queueing."""
     default_class: Name = "default"
-    """The class of its requests that ask for none."""
+    """For requests that ask for none."""
     classes: Words[Name] | None = None
     """The other classes that it may ask for. Unset: those less important."""
     max_requests: Count | None = None
-    """Quota: the most requests that it may have open."""
+    """Quota: the most open requests."""
     audio_per_minute: PositiveDuration | None = None
-    """Rate limit: the audio that it may send in a minute, on average."""
+    """Rate limit: its average audio a minute."""
 
     def allowed_classes(self, ranked: tuple[str, ...]) -> tuple[str, ...]:
         """Those that it may ask for. `ranked` are the policy's, most important first."""
@@ -207,7 +207,7 @@ class AccessPolicy(Section):
     origins: Words[Annotated[str, AfterValidator(_origin)]] = ()
     """CORS origins whose pages may call, such as `https://app.example.com`."""
     hosts: Words[Annotated[str, AfterValidator(_host)]] = ()
-    """The public DNS names by which a daemon with no keys may be called."""
+    """The public DNS names of a daemon with no keys."""
     tenant_header: Annotated[str, AfterValidator(_header)] | None = None
     """A header in which a trusted proxy names the tenant."""
     tenants: Annotated[tuple[TenantPolicy, ...], distinct_names("tenant")] = ()

@@ -1,10 +1,20 @@
 """The keys of a policy file. Their docstrings are the reference in docs/policy.md."""
 
 import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from controller.core.orders import OrderName
 from controller.core.request import Task
@@ -13,7 +23,7 @@ from controller.core.slo import Match, Objective
 from controller.languages import LANGUAGES, parse_language
 from controller.policy.access import AccessPolicy
 from controller.policy.callbacks import callback_prefix
-from controller.policy.problems import folded, nearest
+from controller.policy.problems import KeyPath, advice, folded, nearest
 from controller.policy.values import (
     Boolean,
     ByteSize,
@@ -30,6 +40,7 @@ from controller.policy.values import (
     distinct_names,
     format_duration,
     format_size,
+    mistakes_at,
     one_of,
     parse_whole_number,
 )
@@ -119,6 +130,12 @@ def _some_orders(orders: tuple[OrderName, ...]) -> tuple[OrderName, ...]:
     return tuple(dict.fromkeys(orders))
 
 
+def _model_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.:/+@-]*", name, re.ASCII):
+        raise ValueError(f"{name!r} goes into a header, so write it in ASCII with no spaces, as in large-v3")
+    return name
+
+
 _AS_LANGUAGE = WithJsonSchema({"title": "language", "type": "string"})
 Language = Annotated[str, AfterValidator(_language), _AS_LANGUAGE]
 Version = Annotated[Count, AfterValidator(_known_version), Field(examples=[VERSION])]
@@ -140,6 +157,8 @@ class MatchPolicy(Section):
     """Speech in this language, given or detected."""
     task: Annotated[Task, one_of(Task)] | None = None
     """Requests for this task."""
+    model: Name | None = None
+    """Requests for this model, even if they overflow."""
 
     @field_validator("max_audio")
     @classmethod
@@ -153,17 +172,17 @@ class MatchPolicy(Section):
         return max_audio
 
     def match(self) -> Match:
-        max_audio_s = self.max_audio or math.inf
-        return Match(self.min_audio, max_audio_s, self.request_class, self.tenant, self.language, self.task)
+        audio_s = (self.min_audio, self.max_audio or math.inf)
+        return Match(*audio_s, self.request_class, self.tenant, self.language, self.task, self.model)
 
 
 class ObjectivePolicy(Section):
     name: Name = "objective-N"
-    """Its name in logs and metrics. N is its place in the list, from 1."""
+    """For logs and metrics. N counts from 1."""
     match: MatchPolicy = MatchPolicy()
-    """The requests that this SLO covers: those that meet every key given."""
+    """It covers requests that meet every key given."""
     percentile: Percentile = 95.0
-    """The share of them that must meet the target, in per cent."""
+    """The percentage that must meet the target."""
     within: PositiveDuration = Field(examples=["2s"])
     """The latency target. Required."""
     per_audio_second: Duration = 0.0
@@ -183,29 +202,66 @@ class ObjectivePolicy(Section):
         return Objective(self.name, self.percentile, self.within, self.per_audio_second, match, self.max_wait)
 
 
+class OverflowPolicy(Section):
+    to: Name = Field(examples=["small"])
+    """That model's name. Required."""
+    match: MatchPolicy = MatchPolicy()
+    """The requests that may move, with the keys of an SLO's `match`."""
+
+
+class ModelPolicy(Section):
+    name: Annotated[Name, AfterValidator(_model_name)] = Field(examples=["large"])
+    """What clients send as `model`. Required."""
+    triton: Words[Name] = ()
+    """Its replicas, as for `--triton`."""
+    openai: Words[Name] = ()
+    """Or as for `--openai`."""
+    embedded: Name | None = None
+    """Or weights for an embedded Triton."""
+    model: Name | None = None
+    """The server's name for it, as for `--model`."""
+    max_tokens: Count | None = None
+    """In place of `backend.max_tokens`."""
+    aliases: Words[Name] = ()
+    """Its other names."""
+    overflow: OverflowPolicy | None = None
+    """Where requests go that it cannot serve in time."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        given = [key for key in ("triton", "openai", "embedded") if getattr(self, key)]
+        if not given:
+            raise ValueError("needs one of triton, openai and embedded, as in 'triton: localhost:8001'")
+        if len(given) > 1:
+            raise ValueError(f"has {' and '.join(given)}; give one, as a model's replicas must be alike")
+        if self.embedded and self.model:
+            raise mistakes_at({("model",): "is a server's name for it, so it cannot be used with embedded"})
+        return self
+
+
 class QueuePolicy(Section):
     max_requests: Count = _DEFAULT.max_requests
-    """The most requests that the queue holds."""
+    """The most requests in each model's queue."""
     max_audio: PositiveDuration = _DEFAULT.max_audio_s
-    """The most audio in those requests together."""
+    """Their most audio together."""
     when_full: Annotated[WhenFull, one_of(WhenFull)] = _DEFAULT.when_full
-    """Refuse the new request, make it wait, or shed one not yet begun of a lower class, or else longer."""
+    """`shed` drops a request not yet begun, of a lower class or else longer."""
 
 
 class RetriesPolicy(Section):
     attempts: Count = _DEFAULT.attempts
-    """The most times that a window is sent. 1 turns retries off."""
+    """The most tries for a window. 1 turns retries off."""
     budget: PositiveNumber = _DEFAULT.retry_budget
-    """The retry budget: retries that each successful window earns, beyond a reserve."""
+    """Retries that each successful window earns, beyond a reserve."""
 
 
 class BackendPolicy(Section):
     max_tokens: Count | None = None
-    """The most tokens that the model can emit for one window. Unset: the model's own."""
+    """The token cap for one window. Unset: the model's own."""
     default_language: Annotated[str, AfterValidator(_language_or_auto), _AS_LANGUAGE] | None = None
-    """Used when a request names no language. Unset: the model detects it, if it can."""
+    """For requests that name none. Unset: detected, if the model can."""
     timeout: PositiveDuration = _DEFAULT.window_timeout_s
-    """A call to the backend that takes this long is cancelled."""
+    """A longer backend call is cancelled."""
 
 
 class GatePolicy(Section):
@@ -215,17 +271,17 @@ class GatePolicy(Section):
 
 class ApiPolicy(Section):
     aliases: Words[Name] = ("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
-    """Model names that clients may send beside the backend's own. `'*'` accepts any."""
+    """Other names for the default model. `'*'` accepts any."""
     force_stream_usage: Boolean = False
-    """End every stream with its token counts, as if the client had asked for them."""
+    """End every stream with its token counts, unasked."""
     keep_alive: PositiveDuration = 15.0
-    """A stream with no text for this long gets an empty delta, to keep proxies waiting."""
+    """A stream quiet for this long gets an empty delta, to keep proxies waiting."""
     upload_stall: PositiveDuration = 60.0
     """An upload that sends nothing for this long gets a 408."""
     idle_timeout: PositiveDuration = 120.0
     """A connection that sends no request, or reads no reply, for this long is closed."""
     max_idle_connections: Count = 10_000
-    """Past this many connections with no request, the one idle longest is closed."""
+    """Past this many, the one idle longest is closed."""
 
 
 class AudioPolicy(Section):
@@ -257,9 +313,9 @@ class GrpcPolicy(Section):
     allow_admin: Boolean = False
     """Pass on calls that list, load or unload models, or change Triton's settings."""
     allow_shared_memory: Boolean = False
-    """Pass on shared-memory calls, and requests whose tensors are in shared memory."""
+    """Pass on calls and tensors that use shared memory."""
     complete_text: Boolean = True
-    """Check and repair each row's text, as an upload's is. With `false` it is the model's own."""
+    """Check and repair each row's text, like an upload's."""
     max_message: ByteSize = 256 * 2**20
     """The largest request. A larger one gets `RESOURCE_EXHAUSTED`."""
     max_memory: ByteSize = 2 * 2**30
@@ -268,21 +324,21 @@ class GrpcPolicy(Section):
 
 class RealtimePolicy(Section):
     threshold: Number = Field(0.5, ge=0, le=1)
-    """From 0 to 1: how far above the background a sound must be to be speech."""
+    """From 0 to 1: how far above the background speech must be."""
     lead: Annotated[Duration, _between(*LEAD_RANGE)] = 0.3
-    """Audio kept before the start of speech."""
+    """Audio kept before speech."""
     hangover: Annotated[Duration, _between(*HANGOVER_RANGE)] = 0.5
     """A pause this long ends an utterance."""
     max_segment: Annotated[Duration, _between(*SEGMENT_RANGE)] = 15.0
-    """An utterance that grows this long is cut at the quietest place in its second half."""
+    """A longer utterance is cut where its second half is quietest."""
     context: Boolean = True
-    """Prompt the model with the text before each utterance, where it takes a prompt."""
+    """Prompt each utterance with the text before it, if the model can."""
     beams: Count = Field(5, le=16)
     """Beam width for utterances, where the backend has one."""
     max_connections: Count = 200
     """The most open connections. One more gets a 429."""
     max_buffered: Annotated[Duration, _between(SEGMENT_RANGE[1], 3600)] = 300.0
-    """The most audio that one connection may have waiting for its text."""
+    """The most audio awaiting text on one connection."""
     max_speed: Number = Field(4.0, ge=1)
     """How many times real time a client may send at, after a burst of `max_buffered`."""
     idle_timeout: PositiveDuration = 120.0
@@ -291,9 +347,9 @@ class RealtimePolicy(Section):
 
 class TracePolicy(Section):
     folder: Annotated[str, AfterValidator(_trace_folder)] | None = None
-    """Where the trace's files are kept. Unset: nothing is recorded."""
+    """For its files. Unset: nothing is recorded."""
     max_size: Annotated[ByteSize, AfterValidator(_trace_size)] = 256_000_000
-    """Past this size in all, the oldest file is deleted. A request takes about 180 bytes."""
+    """Past this total, the oldest file is deleted. A request takes about 180 bytes."""
 
 
 class UploadsPolicy(Section):
@@ -313,7 +369,7 @@ class JobsPolicy(Section):
     folder: Annotated[str, AfterValidator(_jobs_folder)] | None = None
     """The store. Unset: `shortcue/jobs` under `XDG_STATE_HOME`."""
     default_due: Annotated[Duration, _between(0, MOST_DUE_S)] = 24 * 3600.0
-    """The time allowed for a job that gives no `due`."""
+    """For a job that gives no `due`."""
     keep: PositiveDuration = 7 * 24 * 3600.0
     """A job and its text are erased this long after it ends."""
     max_jobs: Count = 1_000_000
@@ -321,26 +377,28 @@ class JobsPolicy(Section):
     max_size: ByteSize = 32 * 2**30
     """Disk for their audio and text."""
     callbacks: Words[Annotated[str, AfterValidator(callback_prefix)]] = ()
-    """The URL prefixes that a `callback_url` may have."""
+    """The prefixes allowed for `callback_url`."""
 
 
 class Policy(Section):
     """What the operator asks of shortcue."""
 
     version: Version
-    """The version of this file format: 1. Required."""
+    """The file format's version: 1. Required."""
     mode: Annotated[Mode, one_of(get_args(Mode))] = "enforce"
     """`observe` forwards everything at once, and reports what the policy would have done."""
     objectives: Annotated[tuple[ObjectivePolicy, ...], distinct_names("objective")] = ()
     """The latency SLOs. With none, the built-in ones apply."""
+    models: tuple[ModelPolicy, ...] = ()
+    """In place of `--triton`, `--openai` and `--model`. The first is the default."""
     order: Annotated[Literal["adaptive"] | OrderName, one_of(["adaptive", *OrderName])] = "adaptive"
-    """The scheduling order. With `adaptive`, the control loop chooses it."""
+    """The scheduling order. `adaptive` leaves it to the control loop."""
     candidates: Annotated[Words[Order], AfterValidator(_some_orders)] = _DEFAULT.candidates
     """The orders that `adaptive` may choose from."""
     goal: Annotated[Goal, one_of(Goal)] = _DEFAULT.goal
     """With `latency`, tight SLOs limit how full a replica may be; `throughput` lifts those limits."""
     in_flight: Annotated[Literal["auto"] | Count, BeforeValidator(_auto_or_count)] = "auto"
-    """The concurrency limit: the most windows that a replica is sent at once. `auto` learns it."""
+    """The concurrency limit: windows at once on each replica. `auto` learns it."""
     learning: Boolean = _DEFAULT.learning
     """`false` freezes κ, the latency models and the in-flight limits."""
     max_wait: PositiveDuration = _DEFAULT.max_wait_s
@@ -348,7 +406,7 @@ class Policy(Section):
     queue: QueuePolicy = QueuePolicy()
     """Admission control: the bound on waiting requests."""
     classes: Words[Name] = _DEFAULT.classes
-    """Classes, most important first, for shedding. One that is not listed ranks with `default`."""
+    """Most important first, for shedding. Unlisted ones rank with `default`."""
     retries: RetriesPolicy = RetriesPolicy()
     """When a failed window is sent again."""
     backend: BackendPolicy = BackendPolicy()
@@ -356,7 +414,7 @@ class Policy(Section):
     gate: GatePolicy = GatePolicy()
     """When `adaptive` reconsiders its choice."""
     starting_kappa: Annotated[dict[Language, PositiveNumber], distinct_keys(_language)] = Field({})
-    """Tokens per second of audio to assume for a language until it is learned."""
+    """Each language's tokens per second of audio, until learned."""
     audio: AudioPolicy = AudioPolicy()
     """Limits on recordings, and how they are cut."""
     api: ApiPolicy = ApiPolicy()
@@ -374,9 +432,58 @@ class Policy(Section):
     trace: TracePolicy = TracePolicy()
     """Records the traffic, for `shortcue plan`."""
 
-    def settings(self) -> Settings:
+    @model_validator(mode="after")
+    def _models_agree(self) -> Self:
+        if mistakes := dict([*self._repeated_names(), *self._unknown_models()]) or dict(self._cycles()):
+            raise mistakes_at(mistakes)
+        return self
+
+    def _repeated_names(self) -> Iterator[tuple[KeyPath, str]]:
+        owners: dict[str, ModelPolicy] = {}
+        for index, model in enumerate(self.models):
+            for key, name in [("name", model.name), *(("aliases", alias) for alias in model.aliases)]:
+                if owners.setdefault(name, model) is not model:
+                    yield ("models", index, key), f"duplicate name; an earlier model is also called {name!r}"
+
+    def _unknown_models(self) -> Iterator[tuple[KeyPath, str]]:
+        used: dict[KeyPath, str | None] = {}
+        for index, objective in enumerate(self.objectives):
+            used["objectives", index, "match", "model"] = objective.match.model
+        for index, model in enumerate(self.models):
+            if model.overflow:
+                used["models", index, "overflow", "to"] = model.overflow.to
+                used["models", index, "overflow", "match", "model"] = model.overflow.match.model
+        names = [model.name for model in self.models]
+        for path, name in used.items():
+            if name and name not in names:
+                yield path, f"unknown model {name!r}; {advice(name, names) if names else 'list it in models'}"
+
+    def _cycles(self) -> Iterator[tuple[KeyPath, str]]:
+        """Each is reported at the last of its models."""
+        names = [model.name for model in self.models]
+        for index, name in enumerate(names):
+            way = [each.to for each in self.overflows(name)]
+            if name in way and set(way) <= set(names[: index + 1]):
+                cycle = " -> ".join([name, *way])
+                yield ("models", index, "overflow", "to"), f"overflow goes round in a cycle: {cycle}"
+
+    def overflows(self, model: str) -> list[OverflowPolicy]:
+        """The model's own, then that of its target, and so on."""
+        left = {each.name: each.overflow for each in self.models}
+        way = []
+        while overflow := left.pop(model, None):
+            way.append(overflow)
+            model = overflow.to
+        return way
+
+    def settings(self, model: str | None = None) -> Settings:
+        """For one model's queue, it leaves out the objectives of requests that can never come there."""
+        objectives = tuple(each.objective() for each in self.objectives) or _DEFAULT.objectives
+        senders = [it.name for it in self.models if any(each.to == model for each in self.overflows(it.name))]
+        met_here = tuple(each for each in objectives if each.match.model in (None, model, *senders))
         return Settings(
-            objectives=tuple(each.objective() for each in self.objectives) or _DEFAULT.objectives,
+            # The core needs at least one, and tells the built-in ones by identity.
+            objectives=met_here if model and 0 < len(met_here) < len(objectives) else objectives,
             pinned_order=None if self.order == "adaptive" else self.order,
             candidates=self.candidates,
             goal=self.goal,

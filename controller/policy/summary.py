@@ -10,7 +10,7 @@ from controller.core.slo import Match, Objective
 from controller.languages import LANGUAGES
 from controller.policy.access import DEFAULT_TENANT, AccessPolicy, Right, TenantPolicy
 from controller.policy.problems import PolicyError, folded, nearest
-from controller.policy.schema import Policy
+from controller.policy.schema import ModelPolicy, Policy
 from controller.policy.values import format_duration
 
 _WHEN_FULL = {
@@ -18,7 +18,17 @@ _WHEN_FULL = {
     WhenFull.WAIT: "new ones wait for room",
     WhenFull.SHED: "one is put out to make room",
 }
-_IN_WORDS = {"objectives", "order", "candidates", "goal", "in_flight", "max_wait", "queue", "access"}
+_IN_WORDS = {
+    "objectives",
+    "order",
+    "candidates",
+    "goal",
+    "in_flight",
+    "max_wait",
+    "queue",
+    "access",
+    "models",
+}
 
 
 def summarise(policy: Policy) -> list[str]:
@@ -28,6 +38,8 @@ def summarise(policy: Policy) -> list[str]:
     return [
         "objectives:" if policy.objectives else "objectives (built in):",
         *(f"  {each.name}: {describe_objective(each)}" for each in settings.objectives),
+        *(["models:"] if policy.models else []),
+        *(f"  {_model(each)}" for each in policy.models),
         f"order: {order}",
         f"goal: {settings.goal}",
         f"in-flight limit: {in_flight}",
@@ -56,9 +68,23 @@ def _requests(match: Match) -> str:
         match.tenant and f"tenant {match.tenant}",
         match.language and f"language {LANGUAGES[match.language].title()}",
         match.task and f"task {match.task}",
+        match.model and f"model {match.model}",
     ]
     stated = [condition for condition in conditions if isinstance(condition, str)]
     return f"requests with {' and '.join(stated)}" if stated else "all requests"
+
+
+def _model(model: ModelPolicy) -> str:
+    facts = [
+        model.triton and f"Triton at {', '.join(model.triton)}",
+        model.openai and f"OpenAI-compatible at {', '.join(model.openai)}",
+        model.embedded and f"embedded {model.embedded}",
+        model.model and f"known there as {model.model}",
+        model.max_tokens and f"up to {model.max_tokens} tokens",
+        model.aliases and f"also called {', '.join(model.aliases)}",
+        model.overflow and f"{_requests(model.overflow.match.match())} may overflow to {model.overflow.to}",
+    ]
+    return f"{model.name}: {'; '.join(fact for fact in facts if isinstance(fact, str))}"
 
 
 def _access(access: AccessPolicy) -> list[str]:
@@ -108,6 +134,9 @@ def likely_slips(policy: Policy) -> Iterator[str]:
     for name, match in matches.items():
         if why := _why_unmatched(match, tenants, ranked):
             yield f"objective {name!r} can cover no request: {why}"
+    for model in policy.models:
+        if model.overflow and (why := _why_unmatched(model.overflow.match.match(), tenants, ranked)):
+            yield f"no request can overflow from {model.name}: {why}"
     known = ["default", *ranked, *(each.request_class for each in matches.values() if each.request_class)]
     for tenant in access.tenants:
         for name in dict.fromkeys([tenant.default_class, *(tenant.classes or ())]):

@@ -7,7 +7,7 @@ numbers: seconds for a duration, bytes for a size. What could be read in two way
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar
@@ -158,15 +158,20 @@ def _with_repeats(
     """Validate the members too, so that a repeat is reported together with any other mistake."""
     if not repeats:
         return handler(value)
-    errors: list[Any] = [
-        {"type": "value_error", "loc": path, "input": value, "ctx": {"error": ValueError(cause)}}
-        for path, cause in repeats.items()
-    ]
     try:
         handler(value)
     except ValidationError as invalid:
-        errors += invalid.errors()
-    raise ValidationError.from_exception_data("collection", errors)
+        raise mistakes_at(repeats, invalid.errors()) from None
+    raise mistakes_at(repeats)
+
+
+def mistakes_at(causes: Mapping[KeyPath, str], others: Iterable[Any] = ()) -> ValidationError:
+    """For a validator to raise, so that each mistake is reported at its own line."""
+    errors: list[Any] = [
+        {"type": "value_error", "loc": path, "input": None, "ctx": {"error": ValueError(cause)}}
+        for path, cause in causes.items()
+    ]
+    return ValidationError.from_exception_data("collection", [*errors, *others])
 
 
 class Section(BaseModel):
