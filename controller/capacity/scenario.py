@@ -66,6 +66,7 @@ class BatchingKeys(Section):
     step_s: PositiveDuration = Field(alias="step")  # the time that every step takes
     step_per_window_s: Duration = Field(alias="step_per_window")
     start_s: Duration = Field(alias="start")
+    per_audio_second_s: Duration = Field(0.0, alias="per_audio_second")
     max_batch: Count = 256
     max_starts: Count = 1
 
@@ -73,6 +74,7 @@ class BatchingKeys(Section):
 class SlotsKeys(Section):
     slots: Count = Field(alias="count")
     fixed_s: PositiveDuration = Field(alias="fixed")  # the time that every window takes
+    per_audio_second_s: Duration = Field(0.0, alias="per_audio_second")
     per_token_s: Duration = Field(alias="per_token")
 
 

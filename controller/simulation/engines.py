@@ -27,7 +27,7 @@ class Engine(ABC):
     def __init__(self) -> None:
         self.next_event_s = math.inf  # infinite while idle
         self.speed = 1.0  # 0.5 makes work that starts from now on take twice as long
-        self._waiting: deque[tuple[Any, int]] = deque()
+        self._waiting: deque[tuple[Any, int, float]] = deque()
         self._running: list[tuple[float, int, Finished]] = []  # a heap, by when each ends
         self._serial = itertools.count()
 
@@ -35,8 +35,8 @@ class Engine(ABC):
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def submit(self, key: Any, tokens: int, now: float) -> None:
-        self._waiting.append((key, tokens))
+    def submit(self, key: Any, tokens: int, now: float, audio_s: float = 30.0) -> None:
+        self._waiting.append((key, tokens, audio_s))
         self._reschedule(now)
 
     def cancel(self, key: Any, now: float) -> None:
@@ -67,6 +67,7 @@ class BatchingModel:
     noise: float = 0.1  # standard deviation of engine times, as a share of them
     network_s: float = 0.002  # there and back
     max_starts: int = 1  # in one step; more where the encoder is batched
+    per_audio_second_s: float = 0.0  # added to `start_s`, where the encoder runs short windows
     kind: Literal["batching"] = "batching"
 
     def start(self, rng: random.Random) -> Engine:
@@ -82,6 +83,7 @@ class SlotsModel:
     per_token_s: float
     noise: float = 0.1
     network_s: float = 0.002
+    per_audio_second_s: float = 0.0  # added to `fixed_s`, where the encoder runs short windows
     kind: Literal["slots"] = "slots"
 
     def start(self, rng: random.Random) -> Engine:
@@ -127,12 +129,14 @@ class _BatchingEngine(Engine):
             self.next_event_s, self._stride_steps = math.inf, 0
             return
         step_s = model.step_s + model.step_per_window_s * (len(running) + starts) + model.start_s * starts
+        if model.per_audio_second_s:
+            step_s += model.per_audio_second_s * sum(self._waiting[index][2] for index in range(starts))
         self._step_s = step_s * _jitter(self._rng, model.noise) / self.speed
         self._stride_steps = 1 if starts else int(running[0][0]) - self._step
         self._step += self._stride_steps
         self.next_event_s = now + self._stride_steps * self._step_s
         for _ in range(starts):
-            key, tokens = self._waiting.popleft()
+            key, tokens, _ = self._waiting.popleft()
             heapq.heappush(
                 running, (self._step + tokens, next(self._serial), Finished(key, self.next_event_s))
             )
@@ -156,9 +160,10 @@ class _SlotsEngine(Engine):
     def _reschedule(self, now: float) -> None:
         model = self._model
         while self._waiting and len(self._running) < model.slots:
-            key, tokens = self._waiting.popleft()
+            key, tokens, audio_s = self._waiting.popleft()
+            encoder_s = model.fixed_s + model.per_audio_second_s * audio_s
             stretch = _jitter(self._rng, model.noise) / self.speed
-            first_token_s = now + stretch * (model.fixed_s + model.per_token_s * min(1, tokens))
-            end_s = now + stretch * (model.fixed_s + model.per_token_s * tokens)
+            first_token_s = now + stretch * (encoder_s + model.per_token_s * min(1, tokens))
+            end_s = now + stretch * (encoder_s + model.per_token_s * tokens)
             heapq.heappush(self._running, (end_s, next(self._serial), Finished(key, first_token_s)))
         self.next_event_s = self._running[0][0] if self._running else math.inf

@@ -49,6 +49,22 @@ def test_slots_serve_first_come_first_served():
     assert ended_s == pytest.approx({0: 2, 1: 4, 2: 3, 3: 4})
 
 
+@pytest.mark.parametrize(
+    ("model", "ended_s"),
+    [
+        (SlotsModel(1, 1.0, 0.1, noise=0, per_audio_second_s=0.5), [3, 15, 19]),
+        (BatchingModel(0.1, 0, 1.0, noise=0, max_starts=2, per_audio_second_s=0.5), [17.1, 17.2, 17.2]),
+    ],
+)
+def test_a_short_encoder_takes_longer_for_more_audio(model, ended_s):
+    engine, found_s = model.start(random.Random(0)), []
+    for audio_s in (2, 20, 4):
+        engine.submit(audio_s, 10, 0.0, audio_s)
+    while (now := engine.next_event_s) < float("inf"):
+        found_s += [now for _ in engine.advance()]
+    assert found_s == pytest.approx(ended_s)
+
+
 @pytest.mark.parametrize("model", [replace(EXACT, max_batch=1), SlotsModel(1, 0.04, 0.002, noise=0)])
 def test_cancelling_frees_the_engine(model):
     ended_s = finishing_times_s(model, [(0, 4000), (0, 10)], cancel=(1.0, 0))

@@ -47,7 +47,7 @@ class TimedEngine:
         kappa = self._kappa.get("en" if window.task == "translate" else language, self._kappa["en"])
         spoken = max(1, round(kappa * window.audio_s * self._token_rng.gauss(1.0, _TOKEN_NOISE)))
         tokens = min(spoken, window.max_tokens)
-        await self._take_time(tokens)
+        await self._take_time(tokens, window.audio_s)
         texts = random.Random(tokens).choices(_PLACEHOLDERS, k=tokens)
         words = (
             _evenly_timed(texts, window.audio_s / spoken) if window.want_words or window.want_segments else ()
@@ -67,9 +67,9 @@ class TimedEngine:
         if self._alarm is not None:
             self._alarm.cancel()
 
-    async def _take_time(self, tokens: int) -> None:
+    async def _take_time(self, tokens: int, audio_s: float) -> None:
         finished: asyncio.Future[None] = self._loop.create_future()
-        self._engine.submit(finished, tokens, self._catch_up())
+        self._engine.submit(finished, tokens, self._catch_up(), audio_s)
         self._set_alarm()
         try:
             await finished
