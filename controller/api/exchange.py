@@ -171,6 +171,8 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     response.headers["x-request-id"] = record.id
     if record.retries:
         response.headers["x-shortcue-retries"] = str(record.retries)
+    if record.short_passes or record.redone_passes:
+        response.headers["x-shortcue-passes"] = f"short={record.short_passes}, redone={record.redone_passes}"
     response.headers["Server-Timing"] = record.stages.server_timing()
     if response.status == HTTPStatus.SWITCHING_PROTOCOLS:  # hanging up is how a socket usually ends
         record.status, record.outcome = response.status, Outcome.COMPLETED

@@ -32,6 +32,7 @@ class Capabilities:
     times_are_free: bool = True  # False: they may take a second call, so they are asked for only if wanted
     searches_beams: bool = False
     cancels: bool = False  # False: a window runs to its end, so its slot is held until the reply
+    short_windows: bool = False  # it may encode only a window's audio, and not the padding
     parallel_windows: int | None = None  # how many it runs at once; None if unknown or not fixed
     weights: str = ""  # such as openai/whisper-base, if the model says; tells apart models of one name
     fingerprint: str = ""  # equal for replicas that have the same weights, whatever those are called
@@ -54,6 +55,7 @@ class WindowQuery:
     want_language: bool = True  # False: a backend that would pay to name the language it detects need not
     want_score: bool = False  # True: a backend that must pay for `avg_logprob` does
     beams: int = 1  # above 1 only for a backend that `searches_beams`
+    full_pass: bool = False  # True: a backend that has `short_windows` does not use them
     trace_headers: tuple[tuple[str, str], ...] = ()  # the W3C trace context of this call, if it is traced
 
     @property
@@ -83,6 +85,12 @@ class Finish(StrEnum):
     LENGTH = "length"  # cut off at the token cap
 
 
+class EncoderPass(StrEnum):
+    FULL = "full"  # over all 30 s, padding included
+    SHORT = "short"  # over the audio only
+    REDONE = "redone"  # short, and then full because the model doubted the result
+
+
 @dataclass(frozen=True, slots=True)
 class WindowReply:
     text: str
@@ -93,6 +101,7 @@ class WindowReply:
     words: tuple[Word, ...] = ()
     avg_logprob: float | None = None
     no_speech_prob: float | None = None
+    encoder_pass: EncoderPass = EncoderPass.FULL
     fingerprint: str = ""  # of the weights that made it, if the model says
 
 

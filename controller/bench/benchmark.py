@@ -90,7 +90,10 @@ class Benchmark:
         baseline = EngineResults("baseline")
         self._measure(self._engine, baseline)
         if self._axes and (facts := baseline.facts):
-            fitted = Tuning(facts.device, facts.instances, facts.threads, facts.batch, facts.compute_type)
+            fitted = replace(
+                Tuning(facts.device, facts.instances, facts.threads, facts.batch, facts.compute_type),
+                short_windows=self._engine.tuning.short_windows,
+            )
             cores = self.results.machine.usable_cores or 1
             for label, tuning in variations(fitted, self._axes, cores).items():
                 variant = EngineResults(label)

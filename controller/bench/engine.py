@@ -63,6 +63,7 @@ class EngineFacts:
     threads: int | None
     batch: int | None
     engine_model: dict[str, Any] | None
+    short_windows: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +183,7 @@ class Engine:
             threads=counts.get("threads"),
             batch=counts.get("batch") or None,
             engine_model=asdict(scenario.engine) if scenario else None,
+            short_windows=self._backend.capabilities.short_windows,
         )
 
     async def _server_version(self) -> str | None:

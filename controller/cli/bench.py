@@ -14,7 +14,7 @@ import typer
 from controller.cli import scenario_options
 from controller.cli.exits import checking, fail
 from controller.cli.scenario_options import check_writable, chosen_columns, explaining_mistakes
-from controller.cli.triton import Batch, ComputeType, Device, Instances, Threads
+from controller.cli.triton import Batch, ComputeType, Device, Instances, ShortWindows, Threads
 from controller.folders import shipped
 
 _EXTRA_MODULES = ("locust", "jinja2", "jiwer")
@@ -93,6 +93,7 @@ def bench(
     threads: Threads = None,
     batch: Batch = None,
     compute_type: ComputeType = None,
+    short_windows: ShortWindows = "auto",
 ) -> None:
     """Run one load through several set-ups on real Triton, and write a report."""
     if not all(map(find_spec, _EXTRA_MODULES)):
@@ -109,7 +110,7 @@ def bench(
 
     columns = chosen_columns(column_names)
     with checking(None, AddressError, EmbeddedTritonError):
-        tuning = Tuning(device, instances, threads, batch, compute_type)
+        tuning = Tuning(device, instances, threads, batch, compute_type, short_windows)
         address = Server("triton", triton).backend().address if triton else None
     with checking("--sweep", ValueError):
         axes = parse_axes(sweep or [])

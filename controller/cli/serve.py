@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from controller.cli.exits import checking
-from controller.cli.triton import Batch, ComputeType, Device, Instances, Threads
+from controller.cli.triton import Batch, ComputeType, Device, Instances, ShortWindows, Threads
 
 
 def _pem(purpose: str) -> Any:
@@ -70,6 +70,7 @@ def serve(
     threads: Threads = None,
     batch: Batch = None,
     compute_type: ComputeType = None,
+    short_windows: ShortWindows = "auto",
 ) -> None:
     """Serve the OpenAI Audio API, in front of Triton or vLLM, or with a Triton embedded."""
     from controller.backends.embedded import EmbeddedTritonError, Tuning
@@ -78,7 +79,7 @@ def serve(
     from controller.tls import TlsFiles
 
     with checking(None, EmbeddedTritonError):
-        tuning = Tuning(device, instances, threads, batch, compute_type)
+        tuning = Tuning(device, instances, threads, batch, compute_type, short_windows)
     options = ServeOptions(
         policy=policy,
         addresses={kind: context.params[kind] for kind in KINDS if context.params[kind]},

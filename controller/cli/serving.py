@@ -146,8 +146,8 @@ def _check_combination(options: ServeOptions) -> None:
         fail(f"--backend-ca and --backend-cert need {remote_options}.")
     if options.tuning != Tuning() and options.addresses:
         fail(
-            "Each of --device, --instances, --threads, --batch and --compute-type tunes the embedded "
-            f"Triton only, so it cannot be used with {remote_options}."
+            "Each of --device, --instances, --threads, --batch, --compute-type and --short-windows tunes "
+            f"the embedded Triton only, so it cannot be used with {remote_options}."
         )
 
 

@@ -3,7 +3,7 @@
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,6 +20,10 @@ Instances = Annotated[int | None, _tunes("Batches computed at once.", least=1)]
 Threads = Annotated[int | None, _tunes("Threads for each instance.", least=1)]
 Batch = Annotated[int | None, _tunes("The most windows in one batch.", least=1)]
 ComputeType = Annotated[str | None, _tunes("int8, float16, float32 and so on.")]
+ShortWindows = Annotated[
+    Literal["auto", "on", "off"],
+    _tunes("Encode only a clip's audio, not its padding to 30 s. auto: if the weights have qualified."),
+]
 
 
 def triton(
@@ -41,6 +45,7 @@ def triton(
     threads: Threads = None,
     batch: Batch = None,
     compute_type: ComputeType = None,
+    short_windows: ShortWindows = "auto",
 ) -> None:
     """Start the embedded Triton server alone, on 127.0.0.1."""
     from controller.backends import embedded
@@ -53,7 +58,7 @@ def triton(
         failing_on(embedded.EmbeddedTritonError, code=ExitCode.FAILED),
         suppress(KeyboardInterrupt),
     ):
-        tuning = embedded.Tuning(device, instances, threads, batch, compute_type)
+        tuning = embedded.Tuning(device, instances, threads, batch, compute_type, short_windows)
         if timed is None:
             hosting = embedded.embedded_whisper(model or embedded.DEFAULT_WEIGHTS, port=port, tuning=tuning)
         elif model is not None or tuning != embedded.Tuning():

@@ -16,6 +16,7 @@ from controller.backends.backend import (
     BackendOverloadedError,
     BackendUnavailableError,
     Capabilities,
+    EncoderPass,
     Finish,
     InvalidWindowError,
     WindowQuery,
@@ -104,6 +105,8 @@ class RequestHandle:
         self.record.served_windows += 1
         self.record.served_audio_s += window.audio_s
         self.record.output_tokens += reply.tokens
+        self.record.short_passes += reply.encoder_pass is EncoderPass.SHORT
+        self.record.redone_passes += reply.encoder_pass is EncoderPass.REDONE
         self._unanswered.discard(future := window.payload.reply)
         if not future.done():
             future.set_result(reply)
@@ -364,8 +367,9 @@ class Dispatcher:
         self.scheduler.finish(
             window, now, reply.tokens, language=reply.language, whole=reply.finish is Finish.STOP
         )
+        address = endpoint.backend.address
         self.events.publish(
-            Served(endpoint.backend.address, window.audio_s, reply.tokens, sent_s, now - sent_s)
+            Served(address, window.audio_s, reply.tokens, sent_s, now - sent_s, reply.encoder_pass)
         )
 
     def _failed(

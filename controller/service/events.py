@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from controller.backends.backend import Backend
+from controller.backends.backend import Backend, EncoderPass
 from controller.core.request import Attributes
 from controller.service.record import RequestRecord
 
@@ -27,6 +27,7 @@ class Served(NamedTuple):
     tokens: int
     sent_s: float
     latency_s: float
+    encoder_pass: EncoderPass
 
 
 class Returned(NamedTuple):

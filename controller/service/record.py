@@ -168,6 +168,8 @@ class RequestRecord(Request):
     served_windows: int = 0
     served_audio_s: float = 0.0
     output_tokens: int = 0
+    short_passes: int = 0  # served windows that a short encoder pass was enough for
+    redone_passes: int = 0  # those that then had the full one
 
     status: int | str | None = None  # HTTP's number, or gRPC's name
     code: str | None = None  # of its error. It becomes a label, so it is one of our own words.

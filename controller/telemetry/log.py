@@ -68,6 +68,8 @@ def fields_of(record: RequestRecord) -> dict[str, object]:
         "sent_audio_s": round(record.dispatched_audio_s, 3),
         "calls": record.calls,
         "retries": record.retries,
+        "short_passes": record.short_passes,
+        "redone_passes": record.redone_passes,
         "tokens": record.output_tokens,
         "replicas": record.replicas,
         "missed": record.missed,

@@ -6,13 +6,14 @@ import json
 import logging
 import re
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 import pytest
 import soundfile
 
-from controller.backends.backend import BackendError, BackendUnavailableError, WindowReply
+from controller.backends.backend import BackendError, BackendUnavailableError, EncoderPass, WindowReply
 from controller.service.events import Ended
 from controller.service.record import Stage
 from controller.telemetry.log import REQUEST_LOGGER
@@ -131,6 +132,15 @@ async def test_a_long_files_stages_sum_although_its_work_overlaps(lines, clock):
     assert line["calls"] == len(app.backend.queries) >= 7
     assert line["stages_ms"]["inference"] >= 1000 * HELD_S * line["calls"]
     assert_sums(line)
+
+
+async def test_short_and_redone_passes_are_told_to_the_client_and_the_log(lines):
+    passes = iter(EncoderPass)
+    backend = FakeBackend(lambda query: replace(state_the_length(query), encoder_pass=next(passes)))
+    async with served(backend) as app:
+        told = [(await app.post(CLIP)).headers.get("x-shortcue-passes") for _ in EncoderPass]
+    assert told == [None, "short=1, redone=0", "short=0, redone=1"]
+    assert [(line["short_passes"], line["redone_passes"]) for line in lines()] == [(0, 0), (1, 0), (0, 1)]
 
 
 async def test_a_retry_is_told_to_the_client_and_the_log(lines):

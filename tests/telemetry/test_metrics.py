@@ -3,10 +3,12 @@
 import asyncio
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from controller.backends.backend import EncoderPass
 from controller.control.regimes import Cause
 from controller.core.replicas import Fault
 from controller.core.request import Attributes, Outcome, Task
@@ -15,7 +17,7 @@ from controller.service.record import Frontend, RequestRecord, Stage, StageClock
 from controller.telemetry.metrics.catalog import CATALOG, Histogram
 from controller.telemetry.metrics.collector import RequestMetrics, recent_attainment
 from controller.telemetry.traffic import Traffic
-from tests.support.fake_backend import FakeBackend, until
+from tests.support.fake_backend import FakeBackend, state_the_length, until
 from tests.support.prometheus import samples
 from tests.support.whole_daemon import policy_of, upload, whole_daemon
 
@@ -45,6 +47,14 @@ def ended(latency_s, outcome=Outcome.COMPLETED, *, at_s=1000.0, audio_s=2.0, **a
     )
     record.close()
     return record
+
+
+async def test_windows_are_counted_by_their_encoder_pass(tmp_path):
+    passes = iter([EncoderPass.SHORT, EncoderPass.REDONE, EncoderPass.SHORT])
+    backend = FakeBackend(lambda query: replace(state_the_length(query), encoder_pass=next(passes)))
+    async with whole_daemon([backend], tmp_path, order="sjf") as (_, http):
+        assert [await upload(http, 2) for _ in range(3)] == [200] * 3
+        assert nonzero(await scrape(http), "encoder_passes_total") == {("short",): 2, ("redone",): 1}
 
 
 async def test_every_request_is_counted_once_wherever_it_is_refused(tmp_path):

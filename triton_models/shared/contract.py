@@ -22,6 +22,7 @@ _OPTION_TYPES: dict[str, tuple[type, ...]] = {
     "max_tokens": (int,),
     "segments": (bool,),
     "words": (bool,),
+    "full_pass": (bool,),
 }
 _MAX_TEMPERATURE = 2.0
 _MAX_BEAMS = 16
@@ -115,6 +116,7 @@ def _window(tensors: Tensors, row: int, capabilities: Capabilities) -> Window:
         want_segments=options.get("segments", False),
         want_words=options.get("words", False),
         beams=1 if temperature else beams,
+        full_pass=options.get("full_pass", False),
     )
 
 

@@ -14,6 +14,9 @@ MAX_WINDOW_SAMPLES = 30 * SAMPLE_RATE_HZ
 CONTEXT_TOKENS = 448  # of Whisper's decoder, prompt included
 MAX_TOKENS = CONTEXT_TOKENS // 2  # for one window, as in the reference
 
+# How a window was encoded: all 30 s, only its audio, or only its audio and then, on doubt, all 30 s.
+EncoderPass = Literal["full", "short", "redone"]
+
 
 class EngineStoppedError(RuntimeError):
     """The engine has died, and only loading the model again brings it back."""
@@ -35,6 +38,7 @@ class Capabilities:
     gives_words: bool = True
     searches_beams: bool = False
     cancels: bool = True
+    short_windows: bool = False  # it may encode only a window's audio, and not the padding
     fingerprint: str = ""  # of the weights' content; the daemon pools only replicas that have the same
 
 
@@ -49,6 +53,7 @@ class Window:
     want_segments: bool = False
     want_words: bool = False
     beams: int = 1
+    full_pass: bool = False  # True: no short pass is tried
 
     @property
     def audio_s(self) -> float:
@@ -76,6 +81,7 @@ class Transcript:
     words: tuple[Span, ...] = ()
     avg_logprob: float | None = None
     no_speech_prob: float | None = None
+    encoder_pass: EncoderPass = "full"
 
 
 class Engine(Protocol):

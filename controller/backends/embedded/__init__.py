@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from controller.backends.embedded.environment import (
@@ -35,10 +35,13 @@ class Tuning:
     threads: int | None = None  # for each instance
     batch: int | None = None  # the most windows in one batch
     compute_type: str | None = None
+    short_windows: str = "auto"  # on, off, or auto: on if the weights have qualified
 
     def __post_init__(self) -> None:
         if self.device not in (None, "cpu", "cuda"):
             raise EmbeddedTritonError(f"The device must be cpu or cuda, not {self.device!r}.")
+        if self.short_windows not in ("auto", "on", "off"):
+            raise EmbeddedTritonError(f"Short windows must be auto, on or off, not {self.short_windows!r}.")
         for name in ("instances", "threads", "batch"):
             if (count := getattr(self, name)) is not None and count < 1:
                 raise EmbeddedTritonError(f"{name} must be at least 1, not {count}.")
@@ -47,7 +50,8 @@ class Tuning:
         on_gpu = device == "cuda"
         enough = cores // self.threads if self.threads else -(-cores // _MAX_DEFAULT_THREADS)
         instances = self.instances or (_GPU_INSTANCES if on_gpu else max(1, enough))
-        return Tuning(
+        return replace(
+            self,
             device=device,
             instances=instances,
             threads=self.threads or (1 if on_gpu else max(1, cores // instances)),

@@ -89,6 +89,8 @@ class TritonBackend:
             return await self._relay(query, layout)
         if query.language is None and not self.capabilities.detects_language:
             raise BackendError("This model cannot detect the language, and none was given.")
+        if query.full_pass and not self.capabilities.short_windows:  # it may not know the option
+            query = replace(query, full_pass=False)
         request = layout.window_request(query, self.capabilities.max_tokens)
         try:
             responses = await self.channel.infer(request, layout, headers=query.trace_headers)
@@ -146,7 +148,10 @@ class TritonBackend:
         whole = all(reply.finish is Finish.STOP for reply in rows)
         tokens = sum(reply.tokens for reply in rows)
         finish = Finish.STOP if whole else Finish.LENGTH
-        return WindowReply("", tokens, finish, rows[0].language, fingerprint=rows[0].fingerprint)
+        first = rows[0]
+        return WindowReply(
+            "", tokens, finish, first.language, encoder_pass=first.encoder_pass, fingerprint=first.fingerprint
+        )
 
     def _stock_reply(self, text: str, language: str | None) -> WindowReply:
         tokens = self._counter.count(text)

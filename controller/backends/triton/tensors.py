@@ -55,6 +55,8 @@ class Layout:
         }
         if query.beams > 1:
             options["beams"] = query.beams
+        if query.full_pass:
+            options["full_pass"] = True
         return self._request(query, options)
 
     def description_request(self) -> Any:

@@ -96,6 +96,7 @@ CATALOG = {
     "in_flight_limit": _gauge("The most that it is sent at once.", "replica"),
     "prediction_error_ratio": _gauge("Its recent latency over the prediction, less 1.", "replica"),
     "window_seconds": _histogram("Time in flight of the windows that were answered."),
+    "encoder_passes_total": _counter("Those windows, by how they were encoded.", "pass"),
     "retries_total": _counter("Windows sent again after a fault.", "cause"),
     # Jobs
     "jobs_total": _counter("Jobs that have ended.", "status"),

@@ -16,6 +16,7 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from controller.backends.backend import EncoderPass
 from controller.control.loop import ControlLoop
 from controller.control.regimes import Cause
 from controller.core.fill import Fill
@@ -166,9 +167,10 @@ class Metrics:
         self._traffic = traffic
         self._requests = RequestMetrics(services.policy.current)
         self._windows = Histogram(_WINDOW_EDGES_S)
+        self._passes = dict.fromkeys(EncoderPass, 0)
         self._process = ProcessCollector(registry=None)
         services.events.subscribe(Ended, lambda event: self._requests.count(event.record))
-        services.events.subscribe(Served, lambda event: self._windows.observe(event.latency_s))
+        services.events.subscribe(Served, self._count_window)
         services.policy.on_change(self._requests.follow)
 
     async def exposition(self) -> bytes:
@@ -176,6 +178,10 @@ class Metrics:
         readings = self._requests.read() | self._queue(time.monotonic()) | self._replicas() | self._daemon()
         snapshot = _Snapshot([*families(readings | self._job_readings()), *self._process.collect()])
         return await asyncio.to_thread(generate_latest, snapshot)
+
+    def _count_window(self, served: Served) -> None:
+        self._windows.observe(served.latency_s)
+        self._passes[served.encoder_pass] += 1
 
     def _queue(self, now: float) -> dict[str, Reading]:
         scheduler, seen = self._services.dispatcher.scheduler, self._loop.observer.observe(now)
@@ -223,6 +229,7 @@ class Metrics:
             "in_flight_limit": {address: each.limit for address, each in replicas},
             "prediction_error_ratio": {address: math.expm1(it.samples.log_error) for address, it in replicas},
             "window_seconds": self._windows,
+            "encoder_passes_total": dict(self._passes),
             "retries_total": {fault: dispatcher.retries[fault] for fault in Fault},
         }
 
