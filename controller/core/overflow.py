@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from controller.core.request import Request
 from controller.core.scheduler import Scheduler
@@ -16,7 +16,7 @@ class Overflow:
     """A model's `overflow` in the policy."""
 
     to: str
-    match: Match = Match()
+    match: Match = field(default_factory=Match)
 
 
 def chain(model: str, rules: Mapping[str, Overflow], request: Request | None = None) -> Iterator[str]:
