@@ -80,7 +80,9 @@ def window_tokens(audio_s: float) -> list[int]:
 
 def seconds_to_serve(engine: EngineModel, lengths_s: list[float]) -> float:
     tokens = [each for audio_s in lengths_s for each in window_tokens(audio_s)]
-    return max(reply_times(engine, [0.0] * len(tokens), tokens, random.Random(0)))
+    return max(
+        reply_times(engine, [0.0] * len(tokens), tokens, [WINDOW_AUDIO_S] * len(tokens), random.Random(0))
+    )
 
 
 def draw_case(seed: int) -> tuple[str, Scenario]:

@@ -289,7 +289,10 @@ def _tuned(
 
 def _replayed_s(model: EngineModel, sample: _Sample) -> _Floats:
     tokens = sample.tokens.astype(int).tolist()
-    replied_s: _Floats = np.array(reply_times(model, sample.sent_s.tolist(), tokens, random.Random(0)))
+    audio_s = [30.0] * len(tokens)
+    replied_s: _Floats = np.array(
+        reply_times(model, sample.sent_s.tolist(), tokens, audio_s, random.Random(0))
+    )
     return replied_s - sample.sent_s
 
 

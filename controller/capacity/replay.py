@@ -85,10 +85,12 @@ class Replay:
                 for at_s, audio_s, attributes, *_ in self.arrivals
             ]
             pairs = zip(requests, self.arrivals, strict=True)
-            windows = [(request, tokens) for request, arrival in pairs for tokens in _window_tokens(arrival)]
+            windows = [(request, *window) for request, arrival in pairs for window in _windows(arrival)]
             for replica in range(min(replicas, len(windows))):
-                owners, tokens = zip(*windows[replica::replicas], strict=True)
-                replied_s = reply_times(self.engine, [each.arrived_s for each in owners], tokens, rng)
+                owners, tokens, audio_s = zip(*windows[replica::replicas], strict=True)
+                replied_s = reply_times(
+                    self.engine, [each.arrived_s for each in owners], tokens, audio_s, rng
+                )
                 for request, at_s in zip(owners, replied_s, strict=True):
                     request.ended_s = max(request.ended_s, at_s)
             return requests
@@ -101,14 +103,13 @@ class Replay:
 
     def busy_s(self) -> float:
         """How long it would keep one replica fully busy."""
-        tokens = self.window_tokens()
-        sent = random.Random(0).choices(tokens, k=_SATURATING_WINDOWS)
-        return (
-            max(reply_times(self.engine, [0.0] * len(sent), sent, random.Random(0))) / len(sent) * len(tokens)
-        )
+        windows = [window for each in self.arrivals for window in _windows(each)]
+        tokens, audio_s = zip(*random.Random(0).choices(windows, k=_SATURATING_WINDOWS), strict=True)
+        replied_s = reply_times(self.engine, [0.0] * len(tokens), tokens, audio_s, random.Random(0))
+        return max(replied_s) / len(tokens) * len(windows)
 
     def window_tokens(self) -> list[int]:
-        return [tokens for each in self.arrivals for tokens in _window_tokens(each)]
+        return [tokens for each in self.arrivals for tokens, _ in _windows(each)]
 
     def _judge(self, run: Callable[[random.Random], list[Request]]) -> Result:
         count = min(_MOST_RUNS, math.ceil(_ENOUGH_REQUESTS / len(self.arrivals)))
@@ -147,10 +148,11 @@ def observed(requests: Table, objectives: Sequence[Objective]) -> Result:
     return judge([ended], objectives)
 
 
-def _window_tokens(arrival: Arrival) -> list[int]:
+def _windows(arrival: Arrival) -> list[tuple[int, float]]:
+    """The tokens and the audio of each."""
     windows = arrival.windows or math.ceil(arrival.audio_s / WINDOW_AUDIO_S)
-    tokens = arrival.tokens_per_s * (arrival.audio_s - arrival.skipped_audio_s)
-    return [max(1, round(tokens / windows))] * windows
+    sent_s = arrival.audio_s - arrival.skipped_audio_s
+    return [(max(1, round(arrival.tokens_per_s * sent_s / windows)), sent_s / windows)] * windows
 
 
 def _arrivals(requests: Table, settings: Settings) -> Iterator[Arrival]:

@@ -92,7 +92,7 @@ class Simulation:
     def dispatch(self, now: float) -> None:
         self._follow_admission(now)
         for window in self.scheduler.dispatch(now):
-            self.engines[window.replica].submit(window, window.payload, now)
+            self.engines[window.replica].submit(window, window.payload, now, window.audio_s)
 
     def _follow_admission(self, now: float) -> None:
         decisions = self.scheduler.admission.decisions
@@ -135,7 +135,11 @@ class Simulation:
 
 
 def reply_times(
-    model: EngineModel, sent_s: Sequence[float], tokens: Sequence[int], rng: random.Random
+    model: EngineModel,
+    sent_s: Sequence[float],
+    tokens: Sequence[int],
+    audio_s: Sequence[float],
+    rng: random.Random,
 ) -> list[float]:
     """With no daemon: when each window's reply is back. `sent_s` is in order."""
     engine = model.start(rng)
@@ -145,5 +149,5 @@ def reply_times(
             for finished in engine.advance():
                 replied_s[finished.key] = event_s + model.network_s
         if index < len(sent_s):
-            engine.submit(index, tokens[index], now)
+            engine.submit(index, tokens[index], now, audio_s[index])
     return replied_s

@@ -60,6 +60,7 @@ class WindowRow(NamedTuple):
     tokens: float
     latency_s: float  # its time in flight
     replica: str
+    model: str = ""  # the one that served it, where the policy lists several
 
 
 REQUEST_COLUMNS, WINDOW_COLUMNS = (

@@ -424,6 +424,7 @@ def _windows(sheet: Sheet, columns: Columns, *, alone: bool) -> Table:
         table["latency_s"] = _spans(_needed(sheet, "latency"))
         table["tokens"] = _counts(_needed(sheet, "tokens"))
         table["replica"] = _needed(sheet, "replica").parsed(trace_format.plain_text)
+        table["model"] = model.parsed(trace_format.plain_text) if (model := sheet.column(["model"])) else ""
     return table[table["tokens"] >= 0]
 
 
