@@ -17,11 +17,12 @@ from pydantic import (
 )
 
 from controller.core.orders import OrderName
+from controller.core.overflow import Overflow, chain
 from controller.core.request import Task
 from controller.core.settings import Goal, Settings, WhenFull
 from controller.core.slo import Match, Objective
 from controller.languages import LANGUAGES, parse_language
-from controller.policy.access import AccessPolicy
+from controller.policy.access import ANY, AccessPolicy
 from controller.policy.callbacks import callback_prefix
 from controller.policy.problems import KeyPath, advice, folded, nearest
 from controller.policy.values import (
@@ -55,6 +56,12 @@ MOST_DUE_S = 365 * 24 * 3600
 
 _MIN_TRACE_BYTES = 16_000
 _DEFAULT = Settings()
+_DATE = re.compile(r"-\d{4}-\d\d-\d\d$")
+
+
+def undated(model: str | None) -> str:
+    """OpenAI names a model's snapshots by date, as in gpt-4o-mini-transcribe-2025-12-15."""
+    return _DATE.sub("", model or "")
 
 
 def _between(least_s: int, most_s: int) -> AfterValidator:
@@ -460,26 +467,37 @@ class Policy(Section):
 
     def _cycles(self) -> Iterator[tuple[KeyPath, str]]:
         """Each is reported at the last of its models."""
-        names = [model.name for model in self.models]
-        for index, name in enumerate(names):
-            way = [each.to for each in self.overflows(name)]
-            if name in way and set(way) <= set(names[: index + 1]):
-                cycle = " -> ".join([name, *way])
+        rules: dict[str, Overflow] = {}
+        for index, model in enumerate(self.models):
+            if model.overflow and model.name in (way := list(chain(model.overflow.to, rules))):
+                cycle = " -> ".join([model.name, *way])
                 yield ("models", index, "overflow", "to"), f"overflow goes round in a cycle: {cycle}"
+            elif model.overflow:
+                rules[model.name] = Overflow(model.overflow.to)
 
-    def overflows(self, model: str) -> list[OverflowPolicy]:
-        """The model's own, then that of its target, and so on."""
-        left = {each.name: each.overflow for each in self.models}
-        way = []
-        while overflow := left.pop(model, None):
-            way.append(overflow)
-            model = overflow.to
-        return way
+    def overflow_rules(self) -> dict[str, Overflow]:
+        """By the model that they are of. Observe mode changes nothing for clients, and so has none."""
+        models = self.models if self.mode == "enforce" else ()
+        return {it.name: Overflow(it.overflow.to, it.overflow.match.match()) for it in models if it.overflow}
+
+    def model_named(self, name: str | None) -> str | None:
+        """The model that has this name or alias, or None. It is empty for the one that is not listed."""
+        default = self.models[0].name if self.models else ""
+        if not name:
+            return default
+        for spelling in (name, undated(name), ANY):
+            for model in self.models:
+                if spelling == model.name or spelling in model.aliases:
+                    return model.name
+            if spelling in self.api.aliases:
+                return default
+        return None
 
     def settings(self, model: str | None = None) -> Settings:
         """For one model's queue, it leaves out the objectives of requests that can never come there."""
         objectives = tuple(each.objective() for each in self.objectives) or _DEFAULT.objectives
-        senders = [it.name for it in self.models if any(each.to == model for each in self.overflows(it.name))]
+        rules = self.overflow_rules()
+        senders = [name for name in rules if model in chain(name, rules)]
         met_here = tuple(each for each in objectives if each.match.model in (None, model, *senders))
         return Settings(
             # The core needs at least one, and tells the built-in ones by identity.

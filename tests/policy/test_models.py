@@ -83,3 +83,16 @@ def test_an_objective_cannot_name_an_unknown_model(problems):
 def test_an_overflow_that_can_match_nothing_is_noted(read):
     [note] = likely_slips(read(THREE.replace("class: live", "class: lve")))
     assert note.startswith("no request can overflow from large")
+
+
+def test_aliases_go_to_the_first_model_unless_another_claims_them(read):
+    named = read(THREE).model_named
+    names = (None, "small", "gpt-transcribe", "whisper-1", "whisper-1-2025-12-15", "huge")
+    assert [named(name) for name in names] == ["large", "small", "large", "medium", "medium", None]
+    named = read(THREE.replace("aliases: whisper-1", "aliases: '*'")).model_named
+    assert [named(name) for name in ("huge", "small", "whisper-1")] == ["medium", "small", "large"]
+
+
+def test_observe_mode_moves_no_request(read):
+    assert list(read(THREE).overflow_rules()) == ["large", "medium"]
+    assert not read(THREE + "mode: observe\n").overflow_rules()
