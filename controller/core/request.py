@@ -42,6 +42,7 @@ class Attributes:
     language: str | None = None  # a Whisper code; None until it is detected
     tenant: str = "default"
     request_class: str = "default"
+    model: str = ""  # that was asked for, even if it overflows; empty if the policy lists none
 
 
 class Deadline(NamedTuple):

@@ -26,6 +26,7 @@ class Match:
             and self.tenant in (None, attributes.tenant)
             and self.language in (None, attributes.language)
             and self.task in (None, attributes.task)
+            and self.model in (None, attributes.model)
         )
 
 
@@ -54,7 +55,8 @@ class Objective:
         """
         attributes, audio_s = request.attributes, request.audio_s
         if math.isnan(audio_s):
-            attributes = replace(attributes, language=attributes.language or self.match.language)
+            language, model = attributes.language or self.match.language, attributes.model or self.match.model
+            attributes = replace(attributes, language=language, model=model or "")
             audio_s = self.match.min_audio_s
         is_excused = request.outcome is Outcome.INVALID or request.over_quota or request.is_job
         if is_excused or not self.match.covers(attributes, audio_s):

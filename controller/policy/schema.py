@@ -497,7 +497,7 @@ class Policy(Section):
         """For one model's queue, it leaves out the objectives of requests that can never come there."""
         objectives = tuple(each.objective() for each in self.objectives) or _DEFAULT.objectives
         rules = self.overflow_rules()
-        senders = [name for name in rules if model in chain(name, rules)]
+        senders = [name for name in rules if model in list(chain(name, rules))]
         met_here = tuple(each for each in objectives if each.match.model in (None, model, *senders))
         return Settings(
             # The core needs at least one, and tells the built-in ones by identity.
