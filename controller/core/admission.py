@@ -84,6 +84,17 @@ class Admission:
         self.demand.count(None, now, refused=True)
         return Refusal.QUEUE_FULL
 
+    def has_room(self, request: Request, headroom: float = 1.0) -> bool:
+        """Whether it would get a place at once, even with `headroom` times as much in the queue."""
+        self._classify(request)
+        occupancy, (max_requests, max_audio_s) = self.occupancy, self._settings.queue_bounds
+        used = max(
+            occupancy.requests / max_requests,
+            occupancy.audio_s / max_audio_s,
+            0.0 if request.is_background else occupancy.foreground_requests / occupancy.servable,
+        )
+        return headroom * used < 1 and occupancy.has_room(request)
+
     def admit(self, request: Request, now: float) -> None:
         """Give a request a place, or have it wait for one, or refuse it."""
         request.serial = next(self._serials)

@@ -70,7 +70,7 @@ class ObjectiveLoad:
 
     def takes(self, request: Request) -> bool:
         """Whether the request gets this objective's deadline. One that is arriving is counted."""
-        if not self.objective.covers(request):
+        if request.best_effort or not self.objective.covers(request):
             return False
         arriving = request.deadlines is None
         if arriving and self.objective.percentile < _FOR_ALL_PERCENTILE and self._sizes.add(request.tokens):

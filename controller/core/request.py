@@ -60,6 +60,7 @@ class Request:
     attributes: Attributes = field(default_factory=Attributes)
     client_deadline_s: float = math.inf  # past this its client no longer wants the answer
     due_s: float | None = None  # only a stored job has one. It matches no objective, and never expires.
+    best_effort: bool = False  # it is at another model, and takes only what that can spare
 
     spent_s: float = 0.0  # of its allowance when it was admitted, such as a live utterance's hangover
     serial: int = 0  # order of arrival, which breaks every tie
