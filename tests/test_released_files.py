@@ -53,7 +53,7 @@ def test_a_scenario_draws_the_same_requests():
 
 def test_a_trace_keeps_its_windows_and_every_request_that_needed_an_engine():
     traffic = read_traffic(RELEASED / "trace.csv")
-    assert traffic.windows.tolist() == [(NOON_S + 0.125, 1.0, 4, 0.125, "10.0.0.1:8001")]
+    assert traffic.windows.tolist() == [(NOON_S + 0.125, 1.0, 4, 0.125, "10.0.0.1:8001", "")]
     served, *others = traffic.requests.tolist()
     attributes = Attributes(Task.TRANSLATE, "hi", "=1+1", "é")
     assert served == (NOON_S, 1.125, 1.0, 1, 4, 0.002, 0.25, Outcome.COMPLETED, attributes)

@@ -47,9 +47,9 @@ def draw_comparison(comparison: Comparison, path: Path) -> None:
     panels["length"].set(xlabel="audio, s", ylabel="median latency, s", ylim=0)
     for axes in panels.values():
         axes.grid(alpha=0.2)
-    scenario = comparison.scenario
-    title = f"{scenario.name} on the modelled engine {scenario.engine_name}, seed {comparison.seeds[0]}"
-    _save(figure, title, path)
+    if len(models := list(comparison.scenario.hostings)) > 1:
+        panels["time"].set_title(f"{setup}, the queue of {models[0]}", parse_math=False)
+    _save(figure, f"{comparison.scenario.title}, seed {comparison.seeds[0]}", path)
 
 
 def _save(figure: Figure, title: str, path: Path) -> None:
@@ -113,7 +113,7 @@ def _plot_counts(axes: Axes, plan: CapacityPlan) -> None:
         widths = [search.needed + spare if search.needed else 0 for search, spare in found]
         bars = axes.barh(rows + offset, widths, _BAR, color=COLOURS[name], label=name)
         axes.bar_label(bars, [count(*each) for each in found], padding=3)
-    axes.set_yticks(rows, ["with one down" if spare else traffic_name(need) for need, spare in cases])
+    axes.set_yticks(rows, ["with one down" if spare else traffic_name(need.growth) for need, spare in cases])
     axes.invert_yaxis()
     axes.set_xlabel("replicas")
     axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
@@ -125,7 +125,7 @@ def _plot_attainment(axes: Axes, need: Need, objective: Objective) -> None:
         shares = [each.on_time or 0 for each in found if each.objective == objective]
         axes.plot(list(search.tried), shares, "o-", color=COLOURS[name])
     axes.axhline(objective.percentile / 100, color="#D55E00", linestyle="--", linewidth=1)
-    title = f"{objective.name} (needs {objective.percentile:g}%), {traffic_name(need)}"
+    title = f"{objective.name} (needs {objective.percentile:g}%), {traffic_name(need.growth)}"
     axes.set_title(title, fontsize="medium", parse_math=False)
     axes.set(xlabel="replicas", ylabel="on time")
     axes.yaxis.set_major_formatter(PercentFormatter(1))

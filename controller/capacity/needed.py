@@ -24,8 +24,9 @@ from typing import NamedTuple
 import numpy as np
 
 from controller.capacity.engine_fit import TracedEngine, refit_engine
-from controller.capacity.plan import MOST_REPLICAS, fewest, missed_objectives
+from controller.capacity.plan import fewest, missed_objectives
 from controller.capacity.replay import Replay
+from controller.capacity.scenario import MOST_REPLICAS
 from controller.core.offered import Rate
 from controller.core.request import WINDOW_AUDIO_S, Outcome
 from controller.core.scheduler import Scheduler

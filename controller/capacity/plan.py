@@ -9,7 +9,7 @@ import numpy as np
 
 from controller.capacity.engine_fit import LEAST_WINDOWS, TracedEngine, fit_engine
 from controller.capacity.replay import Replay, observed
-from controller.capacity.scenario import load_engine
+from controller.capacity.scenario import MOST_REPLICAS, load_engine
 from controller.capacity.summary import Result, objectives_json, uncovered
 from controller.core.request import REFUSALS, WINDOW_AUDIO_S
 from controller.core.settings import Settings
@@ -19,10 +19,9 @@ from controller.policy.problems import unusable
 from controller.simulation.engines import EngineModel, SlotsModel
 from controller.traces import reshaping
 from controller.traces.format import Table, Traffic, ended_as
-from controller.traces.reading import Columns, read_traffic
+from controller.traces.reading import Columns
 
 RESULTS_VERSION = 2
-MOST_REPLICAS = 512
 
 _LEAST_SAMPLE = 100  # requests
 _POOR_FIT = 0.2
@@ -39,11 +38,11 @@ class Search:
         return {
             "replicas": self.needed,
             "replicas_with_one_down": self.needed and self.needed + 1,
-            "tried": [_summary_json(replicas, result) for replicas, result in self.tried.items()],
+            "tried": [summary_json(replicas, result) for replicas, result in self.tried.items()],
         }
 
 
-def _summary_json(replicas: int, result: Result) -> dict[str, object]:
+def summary_json(replicas: int, result: Result) -> dict[str, object]:
     return {
         "replicas": replicas,
         **result.figures,
@@ -83,6 +82,11 @@ class CapacityPlan:
     hopeless: dict[str, str]  # why, by objective
     cautions: list[str]
 
+    @property
+    def is_feasible(self) -> bool:
+        """Whether some count meets every objective."""
+        return bool(self.needs) and not self.hopeless and all(it.with_shortcue.needed for it in self.needs)
+
     def as_json(self) -> dict[str, object]:
         return {
             "version": RESULTS_VERSION,
@@ -92,7 +96,7 @@ class CapacityPlan:
             "columns": self.columns.used,
             "rows": self.columns.rows.as_json(),
             "modelled_engine": {"source": self.engine_source, **asdict(self.engine)},
-            "recorded": self.recorded and _summary_json(self.recorded_replicas, self.recorded),
+            "recorded": self.recorded and summary_json(self.recorded_replicas, self.recorded),
             "needs": [
                 {
                     "growth": need.growth,
@@ -108,6 +112,7 @@ class CapacityPlan:
 
 def make_plan(
     path: Path,
+    traffic: Traffic,
     settings: Settings,
     engine_name: str | None,
     growth: float,
@@ -115,17 +120,20 @@ def make_plan(
     progress: Callable[[str], None],
     columns: Columns,
 ) -> CapacityPlan:
-    """Raise PolicyError if the trace or the engine cannot be used."""
-    given = load_engine(engine_name) if engine_name else None
-    traffic = read_traffic(path, progress, columns)
-    requests, cautions = _plannable(path, traffic.requests, most_windows)
-    if given is None:
+    """For one model's traffic, from the trace at `path`. Raise PolicyError if it cannot be used."""
+    requests, cautions = plannable(path, traffic.requests, most_windows)
+    if engine_name is None:
         progress("Fitting the engine")
-        fitted = _fitted(path, traffic)
+        fitted = fitted_engine(path, traffic)
         engine, source = fitted.model, f"fitted to the trace, {fitted.error:.0%} off"
         cautions += _doubts_about(fitted)
+        if len(models := sorted(set(traffic.windows["model"]) - {""})) > 1:
+            cautions.append(
+                f"One engine was fitted to the windows of {' and '.join(map(repr, models))}. If those are "
+                "different models, give --policy a file that lists them."
+            )
     else:
-        engine, source = given, Path(engine_name or "").stem
+        engine, source = load_engine(engine_name), Path(engine_name).stem
 
     replay = Replay.of(requests, settings, engine)
     alone = replay.alone()
@@ -220,7 +228,7 @@ def fewest(holds_with: Callable[[int], bool], least: int, guess: int, most: int)
     return enough if enough <= most else None
 
 
-def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, list[str]]:
+def plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, list[str]]:
     if np.isnan(requests["audio_s"]).any():
         fix = "add a column such as audio_s, or name yours with --columns audio=NAME"
         raise unusable(path, f"does not say how long each recording is; {fix}")
@@ -242,7 +250,7 @@ def _plannable(path: Path, requests: Table, most_windows: int) -> tuple[Table, l
     return requests, cautions
 
 
-def _fitted(path: Path, traffic: Traffic) -> TracedEngine:
+def fitted_engine(path: Path, traffic: Traffic) -> TracedEngine:
     windows = traffic.windows
     if not len(windows):
         cause = "says nothing of the engine's speed, which only a trace recorded by the daemon does"

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -15,11 +15,13 @@ from controller.capacity.summary import Result, judge
 from controller.control.loop import VirtualLoop
 from controller.core.cost.kappa import KappaKey, Kappas
 from controller.core.orders import OrderName
+from controller.core.overflow import Overflow
 from controller.core.replicas import ReplicaProfile
 from controller.core.request import WINDOW_AUDIO_S, Outcome, Request
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.core.slo import Objective
+from controller.simulation.deployment import Deployment
 from controller.simulation.driver import Arrival, Simulation, reply_times
 from controller.simulation.engines import EngineModel
 from controller.traces.format import Table, Traffic, engine_load, request_rows
@@ -55,26 +57,8 @@ class Replay:
 
     def with_shortcue(self, replicas: int) -> Result:
         """The policy enforced, by a daemon that has met its engines before."""
-
-        def run(scheduler: Scheduler, arrivals: Sequence[Arrival], rng: random.Random) -> list[Request]:
-            engines, network_s = [self.engine.start(rng) for _ in scheduler.replicas], self.engine.network_s
-            for replica in scheduler.replicas:
-                replica.state_knee(getattr(self.engine, "slots", None))  # as Triton states its instances
-            loop = VirtualLoop(scheduler)
-            simulation = Simulation(scheduler, engines, arrivals, network_s=network_s, controller=loop)
-            simulation.run()
-            return simulation.requests
-
-        # Planning is most of a simulation's cost. It teaches nothing about the engines, and does not leave
-        # `deadline` while the objectives hold.
-        settings = replace(self.settings, observing=False)
-        learning = replace(settings, learning=True, pinned_order=settings.first_order)
-        if settings.first_order is OrderName.DEADLINE:
-            settings = replace(settings, pinned_order=OrderName.DEADLINE)
-        warm = Scheduler(learning, [ReplicaProfile()] * replicas)
-        run(warm, self.arrivals[: _WARM_UP_REQUESTS * replicas], random.Random("warm-up"))
-        profiles, kappas = [replica.profile for replica in warm.replicas], warm.kappas.values()
-        return self._judge(lambda rng: run(Scheduler(settings, profiles, kappas), self.arrivals, rng))
+        played = play({"": self}, {"": replicas}, {}, self.arrivals)
+        return self.judged([each.requests for each in played])
 
     def round_robin(self, replicas: int) -> Result:
         """No daemon: each window goes at once to the next replica in turn, and nothing is refused."""
@@ -95,7 +79,7 @@ class Replay:
                     request.ended_s = max(request.ended_s, at_s)
             return requests
 
-        return self._judge(run)
+        return self.judged(list(map(run, _engine_seeds(self.arrivals))))
 
     def alone(self) -> Result:
         """Every window on an idle replica of its own, which no number of replicas can better."""
@@ -111,12 +95,53 @@ class Replay:
     def window_tokens(self) -> list[int]:
         return [tokens for each in self.arrivals for tokens, _ in _windows(each)]
 
-    def _judge(self, run: Callable[[random.Random], list[Request]]) -> Result:
-        count = min(_MOST_RUNS, math.ceil(_ENOUGH_REQUESTS / len(self.arrivals)))
-        runs = [run(random.Random(f"engine {seed}")) for seed in range(count)]
+    def judged(self, runs: Sequence[Sequence[Request]]) -> Result:
         for request in chain(*runs):
             request.ended_s += self.prepare_s
         return judge(runs, self.settings.objectives)
+
+
+def play(
+    replays: Mapping[str, Replay],
+    replicas: Mapping[str, int],
+    rules: Mapping[str, Overflow],
+    arrivals: Sequence[Arrival],
+) -> list[Deployment]:
+    """Runs of these arrivals, on each model's engine and settings, once a warm-up has taught them."""
+
+    def run(schedulers: Mapping[str, Scheduler], sent: Sequence[Arrival], rng: random.Random) -> Deployment:
+        simulations = {}
+        for name, scheduler in schedulers.items():
+            model = replays[name].engine
+            for replica in scheduler.replicas:
+                replica.state_knee(getattr(model, "slots", None))  # as Triton states its instances
+            engines, loop = [model.start(rng) for _ in scheduler.replicas], VirtualLoop(scheduler)
+            simulations[name] = Simulation(scheduler, engines, network_s=model.network_s, controller=loop)
+        deployment = Deployment(simulations, rules, sent)
+        deployment.run()
+        return deployment
+
+    # Planning is most of a simulation's cost. It teaches nothing about the engines, and does not leave
+    # `deadline` while the objectives hold.
+    def cold(name: str) -> Scheduler:
+        settings = replace(replays[name].settings, observing=False)
+        learning = replace(settings, learning=True, pinned_order=settings.first_order)
+        return Scheduler(learning, [ReplicaProfile()] * replicas[name])
+
+    def taught(name: str) -> Scheduler:
+        settings = replace(replays[name].settings, observing=False)
+        if settings.first_order is OrderName.DEADLINE:
+            settings = replace(settings, pinned_order=OrderName.DEADLINE)
+        return Scheduler(settings, [each.profile for each in warm[name].replicas], warm[name].kappas.values())
+
+    warm = {name: cold(name) for name in replays}
+    run(warm, arrivals[: _WARM_UP_REQUESTS * sum(replicas.values())], random.Random("warm-up"))
+    return [run({name: taught(name) for name in replays}, arrivals, rng) for rng in _engine_seeds(arrivals)]
+
+
+def _engine_seeds(arrivals: Sequence[Arrival]) -> list[random.Random]:
+    count = min(_MOST_RUNS, math.ceil(_ENOUGH_REQUESTS / len(arrivals)))
+    return [random.Random(f"engine {seed}") for seed in range(count)]
 
 
 def report(traffic: Traffic, settings: Settings, replicas: int) -> Report:

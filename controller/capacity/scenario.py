@@ -1,6 +1,6 @@
 """Scenarios and engine models as YAML files, and the requests that a seed draws from a scenario.
 
-A scenario is an engine, a policy and a load.
+A scenario is a policy, a load, and an engine for each of the policy's models.
 """
 
 from __future__ import annotations
@@ -8,20 +8,22 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from controller.core.cost.kappa import DEFAULT_KAPPA
+from controller.core.overflow import Overflow
 from controller.core.request import Attributes
 from controller.core.settings import Settings
 from controller.policy import Policy, load_policy
 from controller.policy.document import find_file, read_document, ready_files
+from controller.policy.problems import advice
 from controller.policy.schema import VERSION, Language, Version
 from controller.policy.values import (
     Boolean,
@@ -34,12 +36,14 @@ from controller.policy.values import (
     Section,
     one_of,
 )
+from controller.simulation.deployment import Hosting
 from controller.simulation.driver import Arrival
 from controller.simulation.engines import BatchingModel, EngineModel, SlotsModel
 from controller.traces.format import RequestRow
 from controller.traces.reading import Columns, read_arrivals, read_durations
 
 MOST_REQUESTS = 2_000_000
+MOST_REPLICAS = 512
 
 # Clip lengths of LibriSpeech test-clean's 2,611 utterances of up to 30 s: Panayotov, Chen, Povey and
 # Khudanpur, ICASSP 2015 (openslr.org/12, CC BY 4.0).
@@ -116,6 +120,7 @@ class Phase(_Sender):
     clips: Annotated[_Clips, one_of(get_args(_Clips))] = "plain"
     durations: tuple[PositiveDuration, ...] = ()  # in place of the scenario's
     languages: dict[Language, PositiveNumber] = Field({"en": 1.0}, min_length=1)
+    models: dict[Name, PositiveNumber] = Field({})  # the shares that ask for each; none: the default model
     scored: Boolean = True
 
     @model_validator(mode="after")
@@ -144,6 +149,7 @@ class Extra(_Sender):
     count: Count | None = None
     at_s: Duration | None = Field(None, alias="at")  # when the whole `count` comes; None: each at random
     every: PositiveDuration | None = None
+    model: Name = ""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -157,7 +163,17 @@ class Extra(_Sender):
 def _inline_or_named(policy: object) -> object:
     if isinstance(policy, str):
         return load_policy(policy)
-    return {"version": VERSION} | policy if isinstance(policy, dict) else policy
+    if not isinstance(policy, dict):
+        return policy
+    if isinstance(models := policy.get("models"), list):
+        policy = policy | {"models": list(map(_with_any_source, models))}
+    return {"version": VERSION} | policy
+
+
+def _with_any_source(model: object) -> object:
+    """A scenario's models are modelled, so they need no address."""
+    has_none = isinstance(model, dict) and not model.keys() & {"triton", "openai", "embedded"}
+    return {**model, "triton": "modelled:0"} if isinstance(model, dict) and has_none else model
 
 
 def _bounded(load: tuple[Phase, ...]) -> tuple[Phase, ...]:
@@ -168,9 +184,20 @@ def _bounded(load: tuple[Phase, ...]) -> tuple[Phase, ...]:
     return load
 
 
+_Replicas = Annotated[Count, Field(le=MOST_REPLICAS)]
+
+
+class _ModelKeys(Section):
+    engine: str | None = None  # None: the scenario's
+    replicas: _Replicas | None = None
+    gpu: Name | None = None
+
+
 class _ScenarioFile(Section):
     version: Version
     engine: str = "a100"
+    replicas: _Replicas = 1
+    models: dict[Name, _ModelKeys] = Field({})
     policy: Annotated[Policy, BeforeValidator(_inline_or_named)] = Policy(version=VERSION)
     durations: tuple[PositiveDuration, ...] = ()
     kappa: dict[Language, PositiveNumber] = Field({})
@@ -191,9 +218,45 @@ class Scenario:
     kappa: dict[str, float]  # the truth, which the daemon is not told
     trace: Sequence[RequestRow] = ()
     time_scale: float = 1.0  # stretches the load's times
+    replicas: int = 1
+    own_hostings: Mapping[str, Mapping[str, Any]] = field(
+        default_factory=dict
+    )  # a model's own `Hosting` fields
+
+    @property
+    def hostings(self) -> dict[str, Hosting]:
+        """By model, the default first. The one model of a policy that lists none has no name."""
+        usual = Hosting(self.engine_name, self.engine, self.replicas)
+        return {name: usual._replace(**self.own_hostings.get(name, {})) for name in model_names(self.policy)}
+
+    @property
+    def title(self) -> str:
+        engines = [
+            f"{it.replicas} x " * (it.replicas > 1) + it.engine_name + f" for {name}" * bool(name)
+            for name, it in self.hostings.items()
+        ]
+        return f"{self.name} on the modelled engine{'s' * (len(engines) > 1)} {' and '.join(engines)}"
+
+    def settings_of(self, model: str) -> Settings:
+        names = {each.name for each in self.policy.settings(model).objectives}
+        if len(names) == len(self.policy.settings().objectives):
+            return self.settings
+        return replace(
+            self.settings, objectives=tuple(o for o in self.settings.objectives if o.name in names)
+        )
 
     def on(self, engine: str) -> Scenario:
-        return replace(self, engine_name=Path(engine).stem, engine=load_engine(engine))
+        return self.hosted({"": engine}, {})
+
+    def hosted(self, engines: Mapping[str, str], replicas: Mapping[str, int]) -> Scenario:
+        """The same, with these engines and counts by model. Under "" is one for the models that have none."""
+        changed = {model: dict(own) for model, own in self.own_hostings.items()}
+        for model, name in engines.items():
+            changed.setdefault(model, {}).update(engine_name=Path(name).stem, engine=load_engine(name))
+        for model, count in replicas.items():
+            changed.setdefault(model, {}).update(replicas=count)
+        usual = changed.pop("", {})
+        return replace(self, own_hostings=changed, **usual)
 
     def replaying(self, trace: Sequence[RequestRow]) -> Scenario:
         """The same, with this trace in the phases that ask for one, or else in place of its whole load."""
@@ -220,17 +283,28 @@ def load_scenario(file_or_name: str) -> Scenario:
     """Raise PolicyError, or return the scenario in a file or the ready one of that name."""
     path = find_file(file_or_name, ready_files("scenarios"), "scenario")
     file = read_document(path, _ScenarioFile)
-    beside = path.parent / file.engine
+
+    def engine_named(name: str) -> EngineModel:
+        return load_engine(str(path.parent / name) if (path.parent / name).is_file() else name)
+
+    def hosting(keys: _ModelKeys) -> dict[str, Any]:
+        own = keys.model_dump(exclude_none=True)
+        if keys.engine is not None:
+            own.update(engine_name=Path(keys.engine).stem, engine=engine_named(keys.engine))
+        return own
+
     return Scenario(
         name=path.stem,
         engine_name=Path(file.engine).stem,
-        engine=load_engine(str(beside) if beside.is_file() else file.engine),
+        engine=engine_named(file.engine),
         policy=file.policy,
         settings=file.policy.settings(),
         phases=tuple(_written_out(file.load)),
         besides=file.besides,
         durations_s=file.durations or DURATIONS_S,
         kappa=dict(file.kappa),
+        replicas=file.replicas,
+        own_hostings={name: hosting(keys) for name, keys in file.models.items()},
     )
 
 
@@ -266,6 +340,21 @@ class ScenarioError(ValueError):
     """The scenario cannot be run as it was given."""
 
 
+def model_names(policy: Policy) -> list[str]:
+    return [each.name for each in policy.models] or [""]
+
+
+def check_listed(model: str, policy: Policy) -> None:
+    if model not in (names := model_names(policy)):
+        fix = advice(model, names) if policy.models else "list it under `models` in the policy"
+        raise ScenarioError(f"unknown model {model!r}; {fix}")
+
+
+def enforced_overflow(policy: Policy) -> dict[str, Overflow]:
+    """Simulations show what a policy would do, even one that only observes."""
+    return policy.model_copy(update={"mode": "enforce"}).overflow_rules()
+
+
 class Workload(NamedTuple):
     arrivals: list[Arrival]
     scored: list[bool]  # for each arrival
@@ -274,6 +363,10 @@ class Workload(NamedTuple):
 def draw_workload(scenario: Scenario, seed: int) -> Workload:
     if sum(phase.size / phase.repeat for phase in scenario.phases) > MOST_REQUESTS:
         raise ScenarioError(f"scenario {scenario.name!r} makes over {MOST_REQUESTS:,} requests at this rate")
+    shares = (name for phase in scenario.phases for name in phase.models)
+    for name in filter(None, (*scenario.own_hostings, *shares, *(each.model for each in scenario.besides))):
+        check_listed(name, scenario.policy)
+    default_model, listed = model_names(scenario.policy)[0], cache(scenario.policy.model_named)
     rng, shared_attributes = random.Random(f"workload {seed}"), cache(Attributes)
 
     @cache
@@ -292,7 +385,10 @@ def draw_workload(scenario: Scenario, seed: int) -> Workload:
             (language,) = rng.choices(list(phase.languages), list(phase.languages.values()))
         tenant = sender.tenant if given.tenant == _UNNAMED else given.tenant
         request_class = sender.request_class if given.request_class == _UNNAMED else given.request_class
-        attributes = shared_attributes(given.task, language, tenant, request_class)
+        model = listed(given.model) if given.model else None
+        if model is None and phase.models and sender is phase:
+            (model,) = rng.choices(list(phase.models), list(phase.models.values()))
+        attributes = shared_attributes(given.task, language, tenant, request_class, model or default_model)
         # In LibriSpeech, a clip's multilingual tokens a second deviate by 30% at 2.5 s, and 14% at 16 s.
         speaking_rate = max(0.2, rng.gauss(1.0, 0.42 * max(1.0, audio_s) ** -0.4))
         tokens_per_s = scenario.kappa.get(language, DEFAULT_KAPPA) * speaking_rate
@@ -310,7 +406,8 @@ def draw_workload(scenario: Scenario, seed: int) -> Workload:
         start_s += span_s
     for extra in scenario.besides:
         for at_s in _moments(extra, start_s, rng):
-            drawn.append((arrival(0.0, scenario.phases[0], extra, RequestRow(at_s, extra.audio)), True))
+            row = RequestRow(at_s, extra.audio, attributes=Attributes(model=extra.model))
+            drawn.append((arrival(0.0, scenario.phases[0], extra, row), True))
     if not any(scored for _, scored in drawn):
         raise ScenarioError(f"scenario {scenario.name!r} makes no scored request with seed {seed}")
     drawn.sort(key=lambda pair: pair[0].at_s)

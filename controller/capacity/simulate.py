@@ -1,13 +1,15 @@
-"""Plays a scenario through the daemon's own scheduler and control loop, on a modelled engine."""
+"""Plays a scenario through the daemon's own scheduler and control loop, on modelled engines."""
 
 import math
 import multiprocessing
 import os
 import random
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import compress
 from multiprocessing.shared_memory import ShareableList
 from operator import setitem
 from statistics import fmean
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from controller.capacity.scenario import Scenario, draw_workload
+from controller.capacity.scenario import Scenario, draw_workload, enforced_overflow
 from controller.capacity.summary import Summary, median_summary, summarise
 from controller.control.loop import Decision, VirtualLoop
 from controller.core.orders import OrderName
@@ -23,6 +25,7 @@ from controller.core.replicas import ReplicaProfile
 from controller.core.request import WINDOW_AUDIO_S, Request
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
+from controller.simulation.deployment import Deployment, start_engines
 from controller.simulation.driver import Simulation
 
 R = TypeVar("R")
@@ -48,7 +51,7 @@ class Moment(NamedTuple):
 class Trial:
     summary: Summary
     requests: Sequence[Request]  # the scored ones
-    timeline: Sequence[Moment]
+    timeline: Sequence[Moment]  # this and the decisions are the default model's
     decisions: Sequence[Decision]
 
 
@@ -69,34 +72,43 @@ def run_trial(
     scenario: Scenario, setup: str, seed: int, on_progress: Callable[[float], None] = lambda _: None
 ) -> Trial:
     """`on_progress` is told the share of the windows that have been served."""
-    workload = draw_workload(scenario, seed)
-    scheduler = Scheduler(settings_for(setup, scenario.settings), [ReplicaProfile()], learns=setup != DIRECT)
-    loop = None if setup == DIRECT else VirtualLoop(scheduler)
-    engine, network_s = scenario.engine.start(random.Random(f"engine {seed}")), scenario.engine.network_s
-    simulation = Simulation(scheduler, [engine], workload.arrivals, network_s=network_s, controller=loop)
+    workload, hostings = draw_workload(scenario, seed), scenario.hostings
+    simulations, loops = {}, []
+    for name, engines in start_engines(hostings, random.Random(f"engine {seed}")).items():
+        settings, engine = settings_for(setup, scenario.settings_of(name)), hostings[name].engine
+        scheduler = Scheduler(settings, [ReplicaProfile()] * len(engines), learns=setup != DIRECT)
+        loops.append(None if setup == DIRECT else VirtualLoop(scheduler))
+        simulations[name] = Simulation(scheduler, engines, network_s=engine.network_s, controller=loops[-1])
+        for replica in scheduler.replicas:
+            replica.state_knee(getattr(engine, "slots", None))  # as Triton states its instances
+    rules = {} if setup == DIRECT else enforced_overflow(scenario.policy)
+    deployment, default = Deployment(simulations, rules, workload.arrivals), next(iter(simulations.values()))
 
     timeline: list[Moment] = []
-    (replica,) = scheduler.replicas
-    replica.state_knee(getattr(scenario.engine, "slots", None))  # as Triton states its instances
     step_s = max(0.1, workload.arrivals[-1].at_s / _TIMELINE_POINTS)
     at_s, windows = 0.0, sum(math.ceil(each.audio_s / WINDOW_AUDIO_S) for each in workload.arrivals)
-    while not simulation.finished and at_s < math.inf:
+    while not deployment.finished and at_s < math.inf:
         has_room = len(timeline) < 10 * _TIMELINE_POINTS
         at_s = step_s * (len(timeline) + 1) if has_room else _STRIDE_PAST_TIMELINE * at_s
-        simulation.run(at_s)
-        on_progress(len(simulation.service_s) / windows)
+        deployment.run(at_s)
+        on_progress(sum(len(each.service_s) for each in simulations.values()) / windows)
         if has_room:
-            timeline.append(
-                Moment(at_s, len(scheduler.queue), len(replica.running), replica.limit, scheduler.order)
-            )
+            timeline.append(_moment(default.scheduler, at_s))
     on_progress(1.0)  # the rest were refused
 
-    scored = [request for request, counts in zip(simulation.requests, workload.scored, strict=True) if counts]
-    began = simulation.first_token_s
+    scored = list(compress(deployment.requests, workload.scored))
+    began = ChainMap(*(each.first_token_s for each in simulations.values()))
     first_token_s = [began[request] - request.arrived_s for request in scored if request in began]
-    switches, decisions = (loop.switches.total(), list(loop.decisions)) if loop else (0, [])
-    summary = summarise(scored, scenario.settings.objectives, first_token_s, switches)
-    return Trial(summary, scored, timeline, decisions)
+    switches = sum(loop.switches.total() for loop in loops if loop)
+    overflowed = len(deployment.overflowed.intersection(scored))
+    summary = summarise(scored, scenario.settings.objectives, first_token_s, switches, overflowed)
+    return Trial(summary, scored, timeline, list(loops[0].decisions) if loops[0] else [])
+
+
+def _moment(scheduler: Scheduler, at_s: float) -> Moment:
+    in_flight = sum(len(replica.running) for replica in scheduler.replicas)
+    limit = sum(replica.limit for replica in scheduler.replicas)
+    return Moment(at_s, len(scheduler.queue), in_flight, limit, scheduler.order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,17 +121,28 @@ class Comparison:
     def title(self) -> str:
         first, last = self.seeds[0], self.seeds[-1]
         seeds = f"seed {first}" if first == last else f"medians of seeds {first} to {last}"
-        return f"{self.scenario.name} on the modelled engine {self.scenario.engine_name}, {seeds}"
+        return f"{self.scenario.title}, {seeds}"
 
     @property
     def medians(self) -> dict[str, Summary]:
         return {setup: median_summary([t.summary for t in trials]) for setup, trials in self.trials.items()}
 
     def as_json(self) -> dict[str, object]:
+        hostings = self.scenario.hostings
+        engines = {name: {"name": it.engine_name, **asdict(it.engine)} for name, it in hostings.items()}
         return {
             "version": RESULTS_VERSION,
             "scenario": self.scenario.name,
-            "modelled_engine": {"name": self.scenario.engine_name, **asdict(self.scenario.engine)},
+            "modelled_engine": next(iter(engines.values())),
+            "models": [
+                {
+                    "name": name or None,
+                    "replicas": it.replicas,
+                    "gpu": it.gpu,
+                    "modelled_engine": engines[name],
+                }
+                for name, it in hostings.items()
+            ],
             "seeds": list(self.seeds),
             "setups": {
                 setup: {

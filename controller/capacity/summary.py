@@ -33,6 +33,7 @@ class Summary:
     periods_held: float  # the share of 30 s periods, by arrival, in which every objective held
     switches: float
     switches_per_minute: float
+    overflowed: float  # the share that moved to another model
     objectives: tuple[Attainment, ...]
 
     def as_json(self) -> dict[str, object]:
@@ -73,6 +74,7 @@ def summarise(
     objectives: Sequence[Objective],
     first_token_s: Sequence[float] = (),
     switches: int = 0,
+    overflowed: int = 0,
 ) -> Summary:
     latencies_s = latencies(requests)
     p50_s, p90_s, p95_s, p99_s, max_s = (percentile(latencies_s, p) for p in (50, 90, 95, 99, 100))
@@ -99,6 +101,7 @@ def summarise(
         periods_held=1 - broken / len(periods),
         switches=switches,
         switches_per_minute=60 * switches / span_s,
+        overflowed=overflowed / len(requests),
         objectives=tuple(each.attainment(requests) for each in objectives),
     )
 

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from rich import box
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from controller.capacity.engine_fit import describe
+from controller.capacity.model_mix import Mix, ModelsPlan
 from controller.capacity.plan import CapacityPlan, Need, Search
 from controller.capacity.summary import Result, Summary
 from controller.core.slo import Attainment, Objective
@@ -29,7 +31,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     console.print(Text(title, style="bold"), table, "", sep="\n")
 
 
-def print_summaries(title: str, summaries: Mapping[str, Summary]) -> None:
+def print_summaries(title: str, summaries: Mapping[str, Summary], *, may_overflow: bool = False) -> None:
     """Percentages beside a time are changes from the first row."""
     first = next(iter(summaries.values()))
     is_judged = any(each.requests for each in first.objectives)
@@ -46,10 +48,11 @@ def print_summaries(title: str, summaries: Mapping[str, Summary]) -> None:
             *((f"{summary.miss_rate:.1%}", f"{summary.periods_held:.0%}") if is_judged else ("-", "-")),
             f"{summary.refused:g}",
             f"{summary.switches:g}" if summary.switches else "-",
+            *[f"{summary.overflowed:.1%}"] * may_overflow,
         )
         for setup, summary in summaries.items()
     ]
-    print_table(title, (*header, "refused", "switches"), rows)
+    print_table(title, (*header, "refused", "switches", *["moved"] * may_overflow), rows)
     print_objectives({setup: summary.objectives for setup, summary in summaries.items()})
 
 
@@ -68,9 +71,40 @@ def change(value: float, baseline: float) -> str:
     return "" if math.isnan(value / baseline) else f"{value / baseline - 1:+.0%}"
 
 
-def print_plan(plan: CapacityPlan) -> None:
+def print_plans(found: ModelsPlan) -> None:
+    for place, (model, plan) in enumerate(found.plans.items()):
+        if found.has_several:
+            print("\n" * bool(place) + f"Model:  {model}, for its own requests, with no overflow")
+        _print_plan(plan, () if place else plan.columns.report)
+    for (source, target, growth), mixes in groupby(
+        found.mixes, key=lambda it: (it.source, it.target, it.growth)
+    ):
+        rows = list(mixes)
+        print()
+        print_table(
+            f"Replicas with overflow from {source} to {target}, for {traffic_name(growth)}",
+            ("", *rows[0].replicas, "moved", "P50 s", "P95 s", "P99 s", "refused", "objectives"),
+            map(_mix_cells, rows),
+        )
+    for caution in found.cautions:
+        _say(caution)
+
+
+def _mix_cells(mix: Mix) -> Sequence[str]:
+    result = mix.results[mix.source]
+    return (
+        "with overflow" if mix.overflows else "without",
+        *map(str, mix.replicas.values()),
+        f"{mix.overflowed:.1%}",
+        *map(seconds, (result.p50_s, result.p95_s, result.p99_s)),
+        f"{result.refused:.0f}",
+        "held" if mix.holds else "missed",
+    )
+
+
+def _print_plan(plan: CapacityPlan, what_was_read: Sequence[str]) -> None:
     print(f"Trace:  {plan.requests:,} requests in {_span(plan.span_s)}, with {_span(plan.audio_s)} of audio")
-    for line in plan.columns.report:
+    for line in what_was_read:
         _say(line, indent=8)
     _say(f"Engine: modelled, {plan.engine_source}: {describe(plan.engine)}", indent=8)
     print()
@@ -79,7 +113,7 @@ def print_plan(plan: CapacityPlan) -> None:
         counts = (
             (name, count(need.with_shortcue, spare), count(need.round_robin, spare))
             for need in plan.needs
-            for spare, name in enumerate((traffic_name(need), "  with one down"))
+            for spare, name in enumerate((traffic_name(need.growth), "  with one down"))
         )
         print_table(f"Replicas that hold {which}", ("", WITH, f"without ({WITHOUT})"), counts)
     for need in plan.needs:
@@ -95,15 +129,15 @@ def print_plan(plan: CapacityPlan) -> None:
             )
             for name, replicas, result in _results(plan, need)
         )
-        print_table(traffic_name(need).capitalize(), header, rows)
+        print_table(traffic_name(need.growth).capitalize(), header, rows)
     for name, why in plan.hopeless.items():
         _say(f"No number of replicas meets objective {name!r}: {why}")
     for caution in plan.cautions:
         _say(caution)
 
 
-def traffic_name(need: Need) -> str:
-    return "the traffic as traced" if need.growth == 1 else f"{need.growth:g} times the traffic"
+def traffic_name(growth: float) -> str:
+    return "the traffic as traced" if growth == 1 else f"{growth:g} times the traffic"
 
 
 def count(search: Search, spare: int = 0) -> str:

@@ -18,11 +18,12 @@ def plan(
         str | None,
         typer.Option(metavar="FILE|NAME", help="The policy to enforce.", show_default="the built-in one"),
     ] = None,
-    engine: Annotated[
-        str | None,
+    engines: Annotated[
+        list[str] | None,
         typer.Option(
-            metavar="FILE|NAME",
-            help="A ready engine model, or a file from `shortcue calibrate`.",
+            "--engine",
+            metavar="[MODEL=]FILE|NAME",
+            help="A ready engine model, or a file from `shortcue calibrate`. Repeat it for each model.",
             show_default="fitted to the trace",
         ),
     ] = None,
@@ -41,9 +42,9 @@ def plan(
     """Find how many replicas hold the objectives on a trace, with shortcue and without."""
     from threadpoolctl import threadpool_limits
 
-    from controller.capacity.plan import make_plan
+    from controller.capacity.model_mix import plan_models
     from controller.capacity.progress import Progress
-    from controller.capacity.tables import print_plan
+    from controller.capacity.tables import print_plans
     from controller.policy import load_policy
 
     columns = options.chosen_columns(column_names)
@@ -51,18 +52,19 @@ def plan(
     if json_path and json_path.resolve() == trace.resolve():
         raise typer.BadParameter("it would overwrite the trace", param_hint="--json")
     with options.explaining_mistakes():
-        settings = load_policy(policy).settings()
+        enforced, given = load_policy(policy), options.by_model(engines, "--engine")
         # The fits are tiny, and BLAS threads would only fight for the cores.
         with Progress() as progress, threadpool_limits(1):
-            found = make_plan(trace, settings, engine, growth, sample, progress.begin, columns)
-        print_plan(found)
+            found = plan_models(trace, enforced, given, growth, sample, progress.begin, columns)
+        print_plans(found)
         if json_path:
             json_path.write_text(json.dumps(found.as_json(), indent=2) + "\n", encoding="utf-8")
-        if chart and found.needs:
+        first = next(iter(found.plans.values()))
+        if chart and first.needs:
             from controller.capacity.charts import draw_plan
 
-            draw_plan(found, chart)
+            draw_plan(first, chart)
         elif chart:
             typer.echo(f"{chart} was not drawn, since there is no count to show.", err=True)
-    if found.hopeless or not found.needs or any(need.with_shortcue.needed is None for need in found.needs):
+    if not all(each.is_feasible for each in found.plans.values()):
         raise typer.Exit(1)

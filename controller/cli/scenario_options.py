@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,8 +25,18 @@ PolicyName = Annotated[
     str | None,
     typer.Option(metavar="FILE|NAME", help="Use this policy instead of its own.", rich_help_panel=_LOAD),
 ]
-EngineName = Annotated[
-    str | None, typer.Option(metavar="FILE|NAME", help="Use this engine model.", rich_help_panel=_LOAD)
+EngineNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--engine",
+        metavar="[MODEL=]FILE|NAME",
+        help="Use this engine model. Repeat it for each of the policy's models.",
+        rich_help_panel=_LOAD,
+    ),
+]
+Replicas = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[MODEL=]COUNT", help="Use so many replicas, likewise.", rich_help_panel=_LOAD),
 ]
 Rate = Annotated[
     float | None,
@@ -56,6 +67,27 @@ def chosen_columns(text: str | None) -> Columns:
 
     with checking("--columns", ValueError):
         return Columns.parse(text)
+
+
+def by_model(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
+    """The values of a flag such as `--engine small=cpu`. One that names no model is under "", and first."""
+    values: dict[str, str] = {}
+    for text in texts or ():
+        model, value = text.split("=", 1) if "=" in text and not Path(text).exists() else ("", text)
+        if not value:
+            raise typer.BadParameter(f"{text!r} has no value", param_hint=flag)
+        values[model] = value
+    return dict(sorted(values.items()))
+
+
+def replica_counts(texts: Sequence[str] | None) -> dict[str, int]:
+    from controller.capacity.scenario import MOST_REPLICAS
+
+    counts = by_model(texts, "--replicas")
+    for text in counts.values():
+        if not (text.isdecimal() and 1 <= int(text) <= MOST_REPLICAS):
+            raise typer.BadParameter(f"{text!r} is not from 1 to {MOST_REPLICAS}", param_hint="--replicas")
+    return {model: int(text) for model, text in counts.items()}
 
 
 def check_writable(*paths: Path | None) -> None:

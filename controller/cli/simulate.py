@@ -23,7 +23,8 @@ def simulate(
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Processes to use.", show_default="all cores")
     ] = None,
-    engine: options.EngineName = None,
+    engines: options.EngineNames = None,
+    replicas: options.Replicas = None,
     policy: options.PolicyName = None,
     rate: options.Rate = None,
     durations: options.Durations = None,
@@ -32,7 +33,7 @@ def simulate(
 ) -> None:
     """Compare the orders on a modelled engine, with the daemon's own scheduler."""
     from controller.capacity.progress import Progress
-    from controller.capacity.scenario import changed_scenario
+    from controller.capacity.scenario import changed_scenario, enforced_overflow
     from controller.capacity.simulate import DIRECT, SETUPS, compare
     from controller.capacity.summary import uncovered
     from controller.capacity.tables import print_summaries
@@ -49,10 +50,12 @@ def simulate(
         scenario = changed_scenario(name, policy, rate, durations, arrivals, columns)
         for line in columns.report:
             typer.echo(line)
-        scenario = scenario.on(engine) if engine else scenario
+        scenario = scenario.hosted(options.by_model(engines, "--engine"), options.replica_counts(replicas))
         with Progress() as progress:
             comparison = compare(scenario, setups, range(seed, seed + seeds), jobs, progress.begin)
-        print_summaries(comparison.title, comparison.medians)
+        print_summaries(
+            comparison.title, comparison.medians, may_overflow=bool(enforced_overflow(scenario.policy))
+        )
         for line in uncovered(comparison.medians[DIRECT].objectives, columns):
             typer.echo(line)
         if json_path:

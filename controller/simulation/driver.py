@@ -19,6 +19,9 @@ class Arrival(NamedTuple):
     windows: int | None = None  # None: as few as hold it
     skipped_audio_s: float = 0.0  # silence that is never sent, and holds no tokens
 
+    def request(self) -> Request:
+        return Request(self.at_s, self.audio_s, self.attributes, skipped_audio_s=self.skipped_audio_s)
+
 
 class Controller(Protocol):
     def arrived(self, request: Request, now: float) -> None: ...
@@ -36,7 +39,7 @@ class Simulation:
         self,
         scheduler: Scheduler,
         engines: Sequence[Engine],
-        arrivals: Iterable[Arrival],
+        arrivals: Iterable[Arrival] = (),
         *,
         network_s: float = 0.0,
         controller: Controller | None = None,
@@ -57,8 +60,14 @@ class Simulation:
     def finished(self) -> bool:
         return not (self._arrivals or self._unadmitted or self._windows_out)
 
+    @property
+    def next_event_s(self) -> float:
+        """Of its engines and their replies."""
+        reply_s = self._replies[0][0] if self._replies else math.inf
+        return min(reply_s, *[engine.next_event_s for engine in self.engines])
+
     def run(self, until_s: float = math.inf) -> None:
-        admission, arrivals, replies = self.scheduler.admission, self._arrivals, self._replies
+        arrivals, replies = self._arrivals, self._replies
         engine = self.engines[0]
         while True:
             if len(self.engines) > 1:
@@ -75,12 +84,22 @@ class Simulation:
                 continue
             if now == reply_s:
                 self._receive(replies.popleft()[1], now)
+                self._settle(now)
             else:
-                self._arrive(arrivals.popleft(), now)
-            admission.expire(now)
-            self.dispatch(now)
-            if self._controller:
-                self._controller.step(now)
+                arrival = arrivals.popleft()
+                self.arrive(arrival.request(), arrival, now)
+
+    def arrive(self, request: Request, arrival: Arrival, now: float) -> None:
+        """Also for a request that is not among its arrivals, once it has been run up to `now`."""
+        self.enqueue(request, arrival.tokens_per_s, now, arrival.windows)
+        self._settle(now)
+
+    def withdraw(self, request: Request, now: float) -> None:
+        """Take out a queued request that has not begun, so that it can arrive elsewhere."""
+        self.scheduler.admission.release(request, now)
+        del self._windows_out[request]
+        request.deadlines = None
+        self._settle(now)
 
     def enqueue(self, request: Request, tokens_per_s: float, now: float, windows: int | None = None) -> None:
         """Put a request to admission. Once it has a place, all its audio that is left is offered."""
@@ -113,9 +132,11 @@ class Simulation:
         for _ in range(windows):
             self.scheduler.offer(Window(request, audio_s / windows, tokens), now)
 
-    def _arrive(self, arrival: Arrival, now: float) -> None:
-        request = Request(now, arrival.audio_s, arrival.attributes, skipped_audio_s=arrival.skipped_audio_s)
-        self.enqueue(request, arrival.tokens_per_s, now, arrival.windows)
+    def _settle(self, now: float) -> None:
+        self.scheduler.admission.expire(now)
+        self.dispatch(now)
+        if self._controller:
+            self._controller.step(now)
 
     def _receive(self, window: Window, now: float) -> None:
         self.service_s.append(now - self.scheduler.replicas[window.replica].running[window])

@@ -27,7 +27,8 @@ FILE_PATTERN = "trace-[0-9]*Z-*.csv"
 # The version comes last, so that a line cut short has none.
 _COLUMNS = (
     *("time", "record", "audio_s", "tokens", "latency_s", "replica"),
-    *("sent_audio_s", "windows", "prepare_s", "outcome", "language", "task", "tenant", "class", "version"),
+    *("sent_audio_s", "windows", "prepare_s", "outcome", "language", "task", "tenant", "class"),
+    *("model", "version"),
 )
 HEADER = ",".join(_COLUMNS) + "\n"
 # A spreadsheet would run it as a formula, or turn it into a number or a date.
@@ -133,7 +134,11 @@ def _cells(record: RequestRow | WindowRow) -> dict[str, object]:
         "version": VERSION,
     }
     if isinstance(record, WindowRow):
-        return shared | {"record": WINDOW, "replica": _guarded(record.replica)}
+        return shared | {
+            "record": WINDOW,
+            "replica": _guarded(record.replica),
+            "model": _guarded(record.model),
+        }
     language = record.attributes.language
     return shared | {
         "record": REQUEST,
@@ -145,6 +150,7 @@ def _cells(record: RequestRow | WindowRow) -> dict[str, object]:
         "task": record.attributes.task,
         "tenant": _guarded(record.attributes.tenant),
         "class": _guarded(record.attributes.request_class),
+        "model": _guarded(record.attributes.model),
     }
 
 

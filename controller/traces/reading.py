@@ -51,6 +51,7 @@ _NAMES = {  # for each but the audio, the first that a file has is used
     "language": ("language", "lang"),
     "task": ("task",),
     "tokens": ("tokens",),
+    "model": ("model",),
 }
 # These three search a title's words.
 _SOUND = re.compile(r"audio|speech|sound|voice|talk|\b(clip|recording|media|wav)")
@@ -444,7 +445,12 @@ def _attributes(sheet: Sheet, columns: Columns) -> list[Attributes]:
 
     tasks = values("task", lambda text: choose(text or Task.TRANSCRIBE, Task))
     languages = values("language", parse_language)
-    return list(map(cache(Attributes), tasks, languages, values("tenant", name), values("class", name)))
+    models = values("model", trace_format.plain_text)
+    if is_access_log(sheet) and (moved := sheet.column(["overflowed_from"])):  # its `model` is what served
+        models = [asked or served for asked, served in zip(moved.texts, models, strict=True)]
+    return list(
+        map(cache(Attributes), tasks, languages, values("tenant", name), values("class", name), models)
+    )
 
 
 def _durations(column: Column) -> list[float]:

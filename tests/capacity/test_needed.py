@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from controller.capacity.needed import ReplicasNeeded, size
-from controller.capacity.plan import MOST_REPLICAS
 from controller.capacity.replay import Replay
+from controller.capacity.scenario import MOST_REPLICAS
 from controller.core.request import Attributes, Request, Window
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
