@@ -31,6 +31,8 @@ COPY --from=layout /models /models
 # Weights and compiled kernels go under HOME. Open MPI, which starts the engine's worker, refuses root.
 RUN useradd --uid 10001 --create-home --home-dir /cache whisper
 ENV HOME=/cache TRTLLM_NO_USAGE_STATS=1
+# Open MPI 5 may hang in a container while it looks for a fast network, which one worker does not need.
+ENV OMPI_MCA_pml=ob1
 USER whisper
 WORKDIR /cache
 

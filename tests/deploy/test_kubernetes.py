@@ -66,6 +66,15 @@ def test_the_manifests_agree_with_the_daemon(objects, tmp_path):
         assert (service["clusterIP"], service["ports"][0]["port"]) == ("None", int(port))
 
 
+def test_a_gpu_pod_is_restarted_when_its_engine_dies_and_updated_without_a_spare_gpu(objects):
+    deployment = objects.get(("Deployment", "triton"), objects["Deployment", "shortcue"])["spec"]
+    pod = deployment["template"]["spec"]
+    [triton] = [it for it in pod["containers"] + pod.get("initContainers", []) if it["name"] == "triton"]
+    model = triton["image"].replace("-", "_")
+    assert triton["livenessProbe"]["httpGet"]["path"] == f"/v2/models/{model}/ready"
+    assert deployment["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+
+
 def test_only_a_lone_daemon_with_a_lasting_volume_takes_jobs(objects):
     deployment = objects["Deployment", "shortcue"]["spec"]
     pod = deployment["template"]["spec"]

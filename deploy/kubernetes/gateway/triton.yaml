@@ -5,8 +5,8 @@ metadata:
 spec:
   selector:
     matchLabels: { app.kubernetes.io/name: triton }
-  strategy:
-    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+  strategy: # a new pod would wait for ever if no GPU is spare
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
   template:
     metadata:
       labels: { app.kubernetes.io/name: triton }
@@ -28,12 +28,12 @@ spec:
             httpGet: { path: /v2/health/ready, port: 8000 }
             periodSeconds: 5
             failureThreshold: 720
-          livenessProbe:
-            httpGet: { path: /v2/health/live, port: 8000 }
+          livenessProbe: # Triton stays live when the engine has died, and only a restart brings that back
+            httpGet: { path: /v2/models/whisper_vllm/ready, port: 8000 }
             periodSeconds: 10
-            timeoutSeconds: 5
+            timeoutSeconds: 6
           readinessProbe:
-            httpGet: { path: /v2/health/ready, port: 8000 }
+            httpGet: { path: /v2/models/whisper_vllm/ready, port: 8000 }
             periodSeconds: 2
             timeoutSeconds: 2
           lifecycle:

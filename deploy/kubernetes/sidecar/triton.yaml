@@ -3,6 +3,8 @@ kind: Deployment
 metadata:
   name: shortcue
 spec:
+  strategy: # a new pod would wait for ever if no GPU is spare
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
   template:
     spec:
       # Kubernetes stops a restartable init container last, so Triton outlives the daemon's drain.
@@ -21,10 +23,10 @@ spec:
             httpGet: { path: /v2/health/ready, port: 8000 }
             periodSeconds: 5
             failureThreshold: 720
-          livenessProbe:
-            httpGet: { path: /v2/health/live, port: 8000 }
+          livenessProbe: # Triton stays live when the engine has died, and only a restart brings that back
+            httpGet: { path: /v2/models/whisper_vllm/ready, port: 8000 }
             periodSeconds: 10
-            timeoutSeconds: 5
+            timeoutSeconds: 6
           resources:
             requests: { cpu: "4", memory: 16Gi }
             limits: { nvidia.com/gpu: 1 }
