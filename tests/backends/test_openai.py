@@ -143,6 +143,9 @@ async def test_vllms_count_of_requests_is_given_in_windows():
     async with connected() as (server, backend):
         await backend.transcribe(WindowQuery(say(3), want_segments=True))
         assert (len(server.forms), await backend.counts()) == (2, EngineCounts(served=1))
+        await backend.transcribe(WindowQuery(say(3), want_language=False))
+        await backend.transcribe(WindowQuery(say(3), language="en"))
+        assert await backend.counts() == EngineCounts(served=3)
 
 
 async def test_vllms_running_and_waiting_requests_are_summed_over_its_engines():

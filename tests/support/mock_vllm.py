@@ -121,6 +121,7 @@ class MockVllm:
     async def _metrics(self, _):
         line = 'vllm:request_success_total{{engine="0",finished_reason="{}",model_name="w"}} {:.1f}\n'
         text = line.format("stop", len(self.forms)) + line.format("abort", 7)
+        text += line.format("length", sum("language" not in form for form in self.forms))  # its detections
         for name, values in self.gauges.items():
             text += f"# TYPE vllm:{name} gauge\n"
             text += "".join(f'vllm:{name}{{engine="{n}",model_name="w"}} {v}\n' for n, v in enumerate(values))

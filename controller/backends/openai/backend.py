@@ -73,7 +73,7 @@ class OpenAIBackend:
         self.capabilities = Capabilities()
         self._is_vllm = self._is_speaches = False
         self._offered: set[tuple[str, str]] = set()
-        self._second_calls = 0
+        self._extra_requests = 0  # to vLLM's engine, beyond one for each window
         self._may_have_changed = True  # after any failure, another server may be at the same address
 
     async def probe(self) -> None:
@@ -109,9 +109,9 @@ class OpenAIBackend:
             raise
 
     async def counts(self) -> EngineCounts:
-        """A window is served once, though ours may take two calls."""
+        """A window is served once, though it may take two calls, and vLLM one more to detect its language."""
         found = await self._channel.request_counts() if self._is_vllm else EngineCounts()
-        return found if found.served is None else replace(found, served=found.served - self._second_calls)
+        return found if found.served is None else replace(found, served=found.served - self._extra_requests)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -123,7 +123,7 @@ class OpenAIBackend:
         if _needs_verbose(query):
             tokens = cap if query.want_segments or query.want_score else _TOKENS_TO_NAME_LANGUAGE
             timed = await self._ask_verbose(query, {"max_completion_tokens": str(tokens)})
-            self._second_calls += timed is not _NOTHING
+            self._extra_requests += timed is not _NOTHING
         query = replace(query, language=query.language or timed.language)
         fields = {"stream": "true", "stream_include_usage": "true", "max_completion_tokens": str(cap)}
         reply = await self._ask(query, fields)
@@ -157,6 +157,7 @@ class OpenAIBackend:
         if query.prompt:
             fields["prompt"] = self._prompt_for_vllm(query.prompt) if self._is_vllm else query.prompt
         body = await self._channel.post(_ROUTES[query.task], _wav(query), fields, query.trace_headers)
+        self._extra_requests += "language" not in fields
         return read_reply(body, self._counter.count)
 
     def _prompt_for_vllm(self, prompt: str) -> str:
