@@ -3,6 +3,9 @@
 A candidate is judged by replaying each measured point on the simulator's own engine, with the same tokens
 in the same order, so no formula stands between the fit and its use. What is compared is the mean latency
 of each clip length at each point, in logarithms, so that every one counts by its relative error.
+
+Longer clips have more tokens, so those means cannot tell an encoder that takes longer for more audio from
+a slower decoder. Clips of one length can, by whether the wordier half takes longer.
 """
 
 import heapq
@@ -23,7 +26,8 @@ from controller.capacity.calibration_sweep import Point
 from controller.capacity.engine_fit import TRIAL_NOISE, batching_model, matching_noise, slots_model, tune
 from controller.capacity.scenario import BatchingKeys, SlotsKeys
 from controller.capacity.tables import print_table
-from controller.simulation.engines import EngineModel
+from controller.core.request import WINDOW_AUDIO_S
+from controller.simulation.engines import EngineModel, SlotsModel
 
 FILE_HEADING = "# Written by shortcue calibrate"
 KNEE_SHARE = 0.97  # of the best throughput
@@ -48,7 +52,10 @@ class Calibration:
     def __init__(self, levels: Sequence[Sequence[Point]]) -> None:
         self.levels = levels  # for each concurrency, a point for each length and last the mix
         self.best, self.other = _fit_engines([point for level in levels for point in level])
-        self.knees = [knee(self.best.model, _tokens(column)) for column in zip(*levels, strict=True)]
+        self.knees = [
+            knee(self.best.model, _tokens(column), fmean(each.audio_s for each in column[0].samples))
+            for column in zip(*levels, strict=True)
+        ]
 
     def show(self) -> None:
         self._show_mix()
@@ -147,11 +154,12 @@ def _fit_engines(points: Sequence[Point]) -> list[EngineFit]:
         # A cap on the batch shows only if the sweep went well past it.
         capped = _best_count(batching, levels[:-1], max(levels[-2], levels[-1] * 3 // 4))
         batched = _simpler_first(batched, capped)[0]
-    fits = _simpler_first(_best_count(slots, levels, levels[-1]), batched)
+    best, other = _simpler_first(_best_count(slots, levels, levels[-1]), batched)
+    fits = [_with_short_windows(best, points), other]
     return [replace(fit, model=replace(fit.model, noise=_noise(fit.model, lightest))) for fit in fits]
 
 
-def knee(model: EngineModel, tokens: Sequence[int]) -> int:
+def knee(model: EngineModel, tokens: Sequence[int], mean_audio_s: float = WINDOW_AUDIO_S) -> int:
     """The least concurrency that gives nearly the model's best throughput, on windows like these."""
     mixed = random.Random(0).sample(tokens, len(tokens))
 
@@ -159,14 +167,16 @@ def knee(model: EngineModel, tokens: Sequence[int]) -> int:
         # Whole passes, so that every concurrency is judged on the same mix.
         measured = len(mixed) * math.ceil(_KNEE_ROUNDS * concurrency / len(mixed))
         sent = list(islice(cycle(mixed), measured + 3 * concurrency))
-        latencies_s = replay(replace(model, noise=0.0), concurrency, sent)
+        latencies_s = replay(replace(model, noise=0.0), concurrency, [mean_audio_s] * len(sent), sent)
         return concurrency / fmean(latencies_s[2 * concurrency : -concurrency])
 
     enough = KNEE_SHARE * windows_per_s(_MAX_BATCH)
     return 1 + bisect_left(range(1, _MAX_BATCH), True, key=lambda count: windows_per_s(count) >= enough)
 
 
-def replay(model: EngineModel, concurrency: int, tokens: Sequence[int], seed: int = 0) -> list[float]:
+def replay(
+    model: EngineModel, concurrency: int, audio_s: Sequence[float], tokens: Sequence[int], seed: int = 0
+) -> list[float]:
     """Each window's latency, when that many clients send them in turn."""
     engine = model.start(random.Random(seed))
     free_at_s = [0.0] * concurrency
@@ -174,7 +184,7 @@ def replay(model: EngineModel, concurrency: int, tokens: Sequence[int], seed: in
     while True:
         if free_at_s and len(times_s) < len(tokens) and free_at_s[0] <= engine.next_event_s:
             now = heapq.heappop(free_at_s)
-            engine.submit(len(times_s), tokens[len(times_s)], now)
+            engine.submit(len(times_s), tokens[len(times_s)], now, audio_s[len(times_s)])
             times_s.append(now)
         elif engine.next_event_s == math.inf:
             return times_s
@@ -185,20 +195,55 @@ def replay(model: EngineModel, concurrency: int, tokens: Sequence[int], seed: in
                 heapq.heappush(free_at_s, replied_s)
 
 
-def _fit(build: Callable[..., EngineModel], guess_s: Sequence[float], points: Sequence[Point]) -> EngineFit:
+def _with_short_windows(fit: EngineFit, points: Sequence[Point]) -> EngineFit:
+    """The same engine with an encoder whose time grows with the audio, if that fits clearly better."""
+    model, samples = fit.model, [sample for point in points for sample in point.samples]
+    if isinstance(model, SlotsModel):
+        build = partial(slots_model, model.slots)
+        guess_s = [model.network_s, model.fixed_s, model.per_token_s]
+        token_s = model.per_token_s
+    else:
+        build = partial(batching_model, model.max_batch)
+        guess_s = [model.network_s, model.step_s, model.step_per_window_s, model.start_s]
+        token_s = model.step_per_window_s
+    kappa = max(1.0, sum(each.tokens for each in samples) / sum(each.audio_s for each in samples))
+    guess_s = [max(each_s, max(guess_s) / 100) for each_s in (*guess_s, kappa * token_s / 2)]
+    padded = _judged(model, _log_errors(points, model, by_words=True))
+    short = _fit(build, guess_s, points, by_words=True)
+    if _simpler_first(padded, short)[0] is padded:
+        return fit
+    return _judged(short.model, _log_errors(points, short.model))
+
+
+def _fit(
+    build: Callable[..., EngineModel],
+    guess_s: Sequence[float],
+    points: Sequence[Point],
+    *,
+    by_words: bool = False,
+) -> EngineFit:
     start_s = np.array(guess_s)
-    model, errors = tune(build, partial(_log_errors, points), start_s, start_s, "linear")
-    relative = np.expm1(errors)
+    return _judged(*tune(build, partial(_log_errors, points, by_words=by_words), start_s, start_s, "linear"))
+
+
+def _judged(model: EngineModel, log_errors: NDArray[np.float64]) -> EngineFit:
+    relative = np.expm1(log_errors)
     return EngineFit(model, float(np.sqrt(np.mean(relative**2))), float(np.abs(relative).max()))
 
 
-def _log_errors(points: Sequence[Point], model: EngineModel) -> NDArray[np.float64]:
+def _log_errors(
+    points: Sequence[Point], model: EngineModel, *, by_words: bool = False
+) -> NDArray[np.float64]:
+    """For each length at each point. `by_words` parts its clips at their mean number of tokens."""
     ratios = []
     for point in points:
         audio_s, tokens, measured_s = zip(*point.samples, strict=True)
-        modelled_s = replay(model, point.concurrency, tokens)
-        _, lengths = np.unique(audio_s, return_inverse=True)
-        ratios.append(np.bincount(lengths, modelled_s) / np.bincount(lengths, measured_s))
+        modelled_s = replay(model, point.concurrency, audio_s, tokens)
+        _, groups = np.unique(audio_s, return_inverse=True)
+        if by_words:
+            is_wordy = tokens > (np.bincount(groups, tokens) / np.bincount(groups))[groups]
+            _, groups = np.unique(2 * groups + is_wordy, return_inverse=True)
+        ratios.append(np.bincount(groups, modelled_s) / np.bincount(groups, measured_s))
     return np.log(np.concatenate(ratios))
 
 
@@ -230,9 +275,10 @@ def _noise(model: EngineModel, lightest: Sequence[Point]) -> float:
     """The noise that scatters the model's latencies as widely as those measured."""
     noisy, measured, modelled = replace(model, noise=TRIAL_NOISE), [], []
     for point in lightest:
-        _, tokens, measured_s = zip(*point.samples, strict=True)
-        exact_s = np.array(replay(model, point.concurrency, tokens))
+        audio_s, tokens, measured_s = zip(*point.samples, strict=True)
+        exact_s = np.array(replay(model, point.concurrency, audio_s, tokens))
         measured.append(np.var(measured_s / exact_s, ddof=1))
         for seed in range(8):
-            modelled.append(np.var(replay(noisy, point.concurrency, tokens, seed) / exact_s, ddof=1))
+            noisy_s = replay(noisy, point.concurrency, audio_s, tokens, seed)
+            modelled.append(np.var(noisy_s / exact_s, ddof=1))
     return matching_noise(fmean(measured), 0.0, fmean(modelled))

@@ -6,9 +6,10 @@ how many others. Its time in service is then linear in the model's times:
 
     service = fixed + steps · (step + step_per_window · running) + start · starts
 
-That regression finds K and the times. It is exact for blocking instances, but not for a batch, whose
-starts queue too. So each candidate is then tuned and judged by replaying the same windows on the
-simulator's own engine. The replicas are taken to be alike.
+With short windows, `fixed` and `start` grow with the audio, which takes one term more. That regression
+finds K and the times. It is exact for blocking instances, but not for a batch, whose starts queue too. So
+each candidate is then tuned and judged by replaying the same windows on the simulator's own engine. The
+replicas are taken to be alike.
 
 A solver that fails leaves a rough guess in place. Every model is judged by replay, so that shows as a
 large error, of which the commands warn.
@@ -64,6 +65,7 @@ class _Sample(NamedTuple):
 
     sent_s: _Floats
     tokens: _Floats
+    audio_s: _Floats  # zeros where the engine's time does not depend on it
     latency_s: _Floats
     scored: NDArray[np.bool_]  # False where neighbours from outside the spell are missing
 
@@ -80,6 +82,9 @@ def fit_engine(windows: Table) -> TracedEngine:
     """Needs LEAST_WINDOWS of them."""
     sample = _sample(windows)
     peak = int(_in_flight(sample.sent_s, sample.latency_s).max()) + 1
+    padded = sample._replace(audio_s=np.zeros_like(sample.audio_s))
+    if not _clearly_less(_least_error(sample, peak), _least_error(padded, peak), sample):
+        sample = padded
     slots, slots_filled = _count(sample, peak, batching=False)
     batch, batch_filled = _count(sample, peak, batching=True)
     plain = _regress(sample, slots, batching=False)
@@ -113,12 +118,16 @@ def _median_error(model: EngineModel, sample: _Sample) -> float:
     return float(np.median(np.abs(_replayed_s(model, sample) / sample.latency_s - 1)[sample.scored]))
 
 
-def slots_model(count: int, network_s: float, fixed_s: float, per_token_s: float) -> EngineModel:
-    return SlotsModel(count, fixed_s, per_token_s, 0.0, network_s)
+def slots_model(
+    count: int, network_s: float, fixed_s: float, per_token_s: float, per_audio_second_s: float = 0.0
+) -> EngineModel:
+    return SlotsModel(count, fixed_s, per_token_s, 0.0, network_s, per_audio_second_s)
 
 
-def batching_model(most: int, network_s: float, step_s: float, each_s: float, start_s: float) -> EngineModel:
-    return BatchingModel(step_s, each_s, start_s, most, 0.0, network_s)
+def batching_model(
+    most: int, network_s: float, step_s: float, each_s: float, start_s: float, per_audio_second_s: float = 0.0
+) -> EngineModel:
+    return BatchingModel(step_s, each_s, start_s, most, 0.0, network_s, per_audio_second_s=per_audio_second_s)
 
 
 def tune(
@@ -164,11 +173,12 @@ def describe(model: EngineModel) -> str:
     def ms(time_s: float) -> str:
         return f"{1000 * time_s:.0f} ms" if time_s >= 0.1 else f"{1000 * time_s:.3g} ms"
 
+    audio = f", plus {ms(model.per_audio_second_s)} for each second of audio" * bool(model.per_audio_second_s)
     if isinstance(model, SlotsModel):
-        return f"{model.slots} at a time, each {ms(model.fixed_s)} and {ms(model.per_token_s)} a token"
+        return f"{model.slots} at a time, each {ms(model.fixed_s)} and {ms(model.per_token_s)} a token{audio}"
     return (
         f"a batch of up to {model.max_batch}, whose step takes {ms(model.step_s)}, "
-        f"{ms(model.step_per_window_s)} for each window and {ms(model.start_s)} to start one"
+        f"{ms(model.step_per_window_s)} for each window and {ms(model.start_s)} to start one{audio}"
     )
 
 
@@ -192,7 +202,7 @@ def _spells(windows: Table) -> Iterator[tuple[float, _Sample]]:
             scored = np.arange(part.stop - first) >= 2 * others[first]
             if part.stop < len(own):
                 scored &= sent_s[part] + latency_s[part] <= sent_s[part.stop]
-            spell = _Sample(sent_s[part], own["tokens"][part], latency_s[part], scored)
+            spell = _Sample(sent_s[part], own["tokens"][part], own["audio_s"][part], latency_s[part], scored)
             yield float(others[part].mean()), spell
             first = following
 
@@ -214,7 +224,7 @@ def _sample(windows: Table) -> _Sample:
 
 def _regress(sample: _Sample, count: int, *, batching: bool) -> _Line:
     """The network's time and then the model's own, if `count` windows ran at once."""
-    sent_s, tokens, latency_s, scored = sample
+    sent_s, tokens, audio_s, latency_s, scored = sample
     replied_s = sent_s + latency_s
     freed_s = np.concatenate([np.full(count, -np.inf), np.sort(replied_s)])[: len(sent_s)]
     began_s = np.maximum(sent_s, freed_s)
@@ -225,8 +235,12 @@ def _regress(sample: _Sample, count: int, *, batching: bool) -> _Line:
         running = np.clip(running_s / np.maximum(service_s, 1e-6), 1, count)
         starts = np.clip(np.searchsorted(began_s, replied_s) - np.arange(len(sent_s)), 1, tokens + 1)
         design = np.column_stack([travelled, tokens + 1, (tokens + 1) * running, starts])
+        sent_audio_s = np.append(0.0, np.cumsum(audio_s))
+        audio_s = sent_audio_s[np.minimum(np.arange(len(starts)) + starts, len(starts)).astype(int)]
+        audio_s -= sent_audio_s[:-1]
     else:
         design = np.column_stack([travelled, np.ones(len(tokens)), tokens])
+    design = np.column_stack([design, audio_s]) if sample.audio_s.any() else design
     design, service_s, latency_s = design[scored], service_s[scored], latency_s[scored]
 
     scales_s = max(np.median(service_s), 1e-3) / np.maximum(design.mean(axis=0), 1.0)
@@ -268,6 +282,13 @@ def _count(sample: _Sample, peak: int, *, batching: bool) -> tuple[int, bool]:
     return least, _clearly_less(error(best), error(peak), sample)
 
 
+def _least_error(sample: _Sample, peak: int) -> float:
+    return min(
+        _regress(sample, _count(sample, peak, batching=batching)[0], batching=batching).error
+        for batching in (False, True)
+    )
+
+
 def _tuned(
     build: Callable[..., EngineModel], line: _Line, service_s: _Floats, sample: _Sample
 ) -> tuple[EngineModel, float]:
@@ -289,7 +310,7 @@ def _tuned(
 
 def _replayed_s(model: EngineModel, sample: _Sample) -> _Floats:
     tokens = sample.tokens.astype(int).tolist()
-    audio_s = [30.0] * len(tokens)
+    audio_s = sample.audio_s.tolist()
     replied_s: _Floats = np.array(
         reply_times(model, sample.sent_s.tolist(), tokens, audio_s, random.Random(0))
     )

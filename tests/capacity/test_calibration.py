@@ -31,7 +31,7 @@ def modelled_sweep(model, concurrencies, kappa=3):
         lengths_s = [audio_s or LENGTHS_S[index % 3] for index in range(max(18, 4 * concurrency))]
         rng.shuffle(lengths_s)
         tokens = [round(kappa * each * rng.gauss(1, 0.2)) for each in lengths_s]
-        latencies_s = replay(model, concurrency, tokens, rng.random())
+        latencies_s = replay(model, concurrency, lengths_s, tokens, rng.random())
         return Point(concurrency, audio_s, tuple(map(Sample, lengths_s, tokens, latencies_s)))
 
     return [[point(count, audio_s) for audio_s in (*LENGTHS_S, None)] for count in concurrencies]
@@ -39,7 +39,7 @@ def modelled_sweep(model, concurrencies, kappa=3):
 
 def test_the_replay_queues_windows_behind_busy_slots():
     engine = SlotsModel(2, fixed_s=1, per_token_s=0.5, noise=0, network_s=0.25)
-    assert replay(engine, 3, [2, 4, 0, 0]) == [2.25, 3.25, 3.25, 2.0]
+    assert replay(engine, 3, [5] * 4, [2, 4, 0, 0]) == [2.25, 3.25, 3.25, 2.0]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,16 @@ def test_the_file_holds_the_engine_that_was_measured(truth, tmp_path):
     )
     assert found_figures == pytest.approx(true_figures, rel=0.15)
     assert calibration.best.error < 0.05 < calibration.other.error
+
+
+def test_the_file_tells_an_encoder_that_grows_with_the_audio_from_a_slow_decoder(tmp_path):
+    truth = SlotsModel(2, 0.05, 0.007, per_audio_second_s=0.02)
+    (file := tmp_path / "engine.yaml").write_text(
+        Calibration(modelled_sweep(truth, (1, 2, 4))).engine_file("")
+    )
+    found = load_engine(str(file))
+    assert (found.slots, found.per_audio_second_s) == (2, pytest.approx(0.02, rel=0.25))
+    assert found.per_audio_second_s + 3 * found.per_token_s == pytest.approx(0.041, rel=0.05)
 
 
 @pytest.mark.parametrize(("name", "least", "most"), [("cpu", 1, 1), ("slots8", 8, 8), ("a100", 10, 14)])

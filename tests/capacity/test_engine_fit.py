@@ -33,6 +33,14 @@ def test_a_batch_is_recognised_on_each_of_several_replicas():
     assert model.start_s + 21 * model.step_per_window_s == pytest.approx(0.081, rel=0.05)
 
 
+def test_an_encoder_that_grows_with_the_audio_is_told_from_a_slow_decoder():
+    short = SlotsModel(5, 0.05, 0.002, per_audio_second_s=0.04)
+    assert fit_engine(windows_of(short, poisson(*BURST))).model.per_audio_second_s == pytest.approx(
+        0.04, rel=0.2
+    )
+    assert fit_engine(windows_of(SLOTS, poisson(*BURST))).model.per_audio_second_s == 0
+
+
 def test_light_traffic_promises_no_capacity_that_it_did_not_see():
     fitted = fit_engine(windows_of(SlotsModel(50, 0.2, 0.01), poisson((60, 3))))
     assert not fitted.filled

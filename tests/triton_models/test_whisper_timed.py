@@ -45,10 +45,12 @@ async def test_it_keeps_the_simulators_schedule(monkeypatch):
     """On a clock that jumps straight to each alarm."""
     loop, now_s = asyncio.get_running_loop(), 0.0
     model = BatchingModel(step_s=0.0015, step_per_window_s=0.0006, start_s=0.04, noise=0.0)
+    model = replace(model, per_audio_second_s=0.01)
     engine, reference = TimedEngine(model, seed=0, kappa={}), model.start(random.Random(0))
 
     async def finish(seconds):
-        return (await engine.transcribe(Window(silence(seconds), 448))).tokens, loop.time()
+        window = Window(silence(seconds), 448, full_pass=seconds == 5)
+        return (await engine.transcribe(window)).tokens, loop.time()
 
     with monkeypatch.context() as patch:
         patch.setattr(loop, "time", lambda: now_s)
@@ -57,7 +59,7 @@ async def test_it_keeps_the_simulators_schedule(monkeypatch):
             await asyncio.sleep(0)
             now_s += 0.0001
     for key, (tokens, _) in enumerate(finishing.result()):
-        reference.submit(key, tokens, 0.0)
+        reference.submit(key, tokens, 0.0, [30, 2, 11, 30, 20, 1][key])
     expected = {}
     while len(expected) < 6:
         at_s = reference.next_event_s

@@ -11,7 +11,14 @@ import random
 from collections.abc import Mapping
 
 from controller.simulation.engines import EngineModel
-from triton_models.shared.engine import Capabilities, Span, Transcript, Window
+from triton_models.shared.engine import (
+    MAX_WINDOW_SAMPLES,
+    SAMPLE_RATE_HZ,
+    Capabilities,
+    Span,
+    Transcript,
+    Window,
+)
 from triton_models.shared.segments import group_into_segments
 
 # Tokens for each second of read speech: LibriSpeech (Panayotov et al., 2015) for English, and FLEURS
@@ -30,6 +37,7 @@ class TimedEngine:
             max_tokens=_MAX_TOKENS,
             languages=None,
             parallel_windows=model.slots if model.kind == "slots" else None,
+            short_windows=model.per_audio_second_s > 0,
             fingerprint=_digest(sorted(kappa.items())),  # the engine model stands for hardware, not weights
         )
         self._kappa = _KAPPA | dict(kappa)
@@ -47,7 +55,8 @@ class TimedEngine:
         kappa = self._kappa.get("en" if window.task == "translate" else language, self._kappa["en"])
         spoken = max(1, round(kappa * window.audio_s * self._token_rng.gauss(1.0, _TOKEN_NOISE)))
         tokens = min(spoken, window.max_tokens)
-        await self._take_time(tokens, window.audio_s)
+        is_short = self.capabilities.short_windows and not window.full_pass
+        await self._take_time(tokens, window.audio_s if is_short else MAX_WINDOW_SAMPLES / SAMPLE_RATE_HZ)
         texts = random.Random(tokens).choices(_PLACEHOLDERS, k=tokens)
         words = (
             _evenly_timed(texts, window.audio_s / spoken) if window.want_words or window.want_segments else ()
@@ -61,6 +70,7 @@ class TimedEngine:
             words=words if window.want_words else (),
             avg_logprob=0.0,
             no_speech_prob=0.0,
+            encoder_pass="short" if is_short else "full",
         )
 
     async def close(self) -> None:
