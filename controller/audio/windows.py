@@ -6,12 +6,13 @@ from enum import StrEnum
 import numpy as np
 
 from controller.audio import speech
-from controller.audio.samples import RATE_HZ, Samples, to_samples
+from controller.audio.samples import RATE_HZ, Samples, to_samples, to_seconds
 from controller.audio.speech import FRAME, Mask
 
 MAX_WINDOW = 30 * RATE_HZ
 _LEAST_TAIL_FRAMES = 150  # Whisper invents text for a last window that holds only a breath
 _WORTH_TRIMMING_FRAMES = 25
+_WORTH_CLOSING_FRAMES = 50
 
 
 class Skip(StrEnum):
@@ -37,6 +38,8 @@ class Window:
     start: int  # samples from the start of the recording
     samples: Samples
     channel: int | None = None  # None: the channels are mixed
+    # Long stretches inside it that the rules would skip, in samples from its start. A `part` has none.
+    pauses: tuple[tuple[int, int], ...] = ()
 
     @property
     def end(self) -> int:
@@ -44,6 +47,19 @@ class Window:
 
     def part(self, first: int, last: int | None = None) -> "Window":
         return Window(self.start + first, self.samples[first:last], self.channel)
+
+    def closed_up(self) -> Samples:
+        """Without its pauses."""
+        edges = [edge for pause in self.pauses for edge in pause]
+        return np.concatenate(np.split(self.samples, edges)[::2]) if edges else self.samples
+
+    def reopened_s(self, closed_s: float, *, is_end: bool) -> float:
+        """Where a time in `closed_up` is in the window. At a join, an end stays before the pause."""
+        time_s = closed_s
+        for first, last in self.pauses:
+            if to_samples(time_s) >= first + is_end:
+                time_s += to_seconds(last - first)
+        return time_s
 
     def halves(self) -> tuple["Window", "Window"]:
         """Split at the best pause in the middle half."""
@@ -93,15 +109,16 @@ class WindowCutter:
         return windows
 
     def _clip(self) -> list[Window]:
-        """What fits one window is never cut. It only loses long silence at its ends."""
+        """What fits one window is never cut. It loses long silence at its ends."""
         samples = self._join()
-        active = np.flatnonzero(self._active(samples))
+        active = np.flatnonzero(is_active := self._active(samples))
         windows = []
         if len(active):
             first, last = int(active[0]) - self._lead, int(active[-1]) + 1 + self._hangover
             first = first * FRAME if first >= _WORTH_TRIMMING_FRAMES else 0
             last = last * FRAME if len(samples) // FRAME - last >= _WORTH_TRIMMING_FRAMES else len(samples)
-            windows.append(Window(self.position + first, samples[first:last], self._channel))
+            pauses = _pauses(self._kept(is_active)[first // FRAME : last // FRAME])
+            windows.append(Window(self.position + first, samples[first:last], self._channel, pauses))
         self._advance(len(samples))
         return windows
 
@@ -110,15 +127,16 @@ class WindowCutter:
         while self._held >= least:
             self._is_whole = False
             view = self._join()[: self._horizon]
-            keep, frames = self._next_stretch(view)
+            kept = self._kept(self._active(view))
+            keep, frames = self._next_stretch(view, kept)
             if keep:  # a copy, so that a waiting window does not pin the whole buffer
-                windows.append(Window(self.position, view[: frames * FRAME].copy(), self._channel))
+                samples = view[: frames * FRAME].copy()
+                windows.append(Window(self.position, samples, self._channel, _pauses(kept[:frames])))
             self._advance(min(frames * FRAME, len(view)))
         return windows
 
-    def _next_stretch(self, view: Samples) -> tuple[bool, int]:
+    def _next_stretch(self, view: Samples, kept: Mask) -> tuple[bool, int]:
         """Whether the front of `view` is a window or is skipped, and how many frames it is long."""
-        kept = speech.widen(self._active(view), before=self._lead, after=self._hangover)
         gaps = speech.runs(~kept)
         if gaps and gaps[0][0] == 0:
             return False, min(gaps[0][1], self._max_frames)
@@ -132,6 +150,9 @@ class WindowCutter:
         latest = min(self._max_frames, len(kept) - min(_LEAST_TAIL_FRAMES, self._max_frames // 5))
         cut = speech.best_pause(speech.prominence_db(view), latest // 2, latest, ideal=latest)
         return True, next((start for start, end in gaps if start < cut <= end), cut)
+
+    def _kept(self, active: Mask) -> Mask:
+        return speech.widen(active, before=self._lead, after=self._hangover)
 
     def _active(self, samples: Samples) -> Mask:
         if self._rules.skip is Skip.NOTHING:
@@ -150,6 +171,11 @@ class WindowCutter:
         self.position += samples
         self._held -= samples
         self._pieces = [self._pieces[0][samples:]] if self._held else []
+
+
+def _pauses(kept: Mask) -> tuple[tuple[int, int], ...]:
+    gaps = speech.runs(~kept)
+    return tuple((FRAME * start, FRAME * end) for start, end in gaps if end - start >= _WORTH_CLOSING_FRAMES)
 
 
 def _to_frames(seconds: float) -> int:

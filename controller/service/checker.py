@@ -14,7 +14,7 @@ from controller.audio.errors import AudioWarning
 from controller.audio.samples import RATE_HZ, to_seconds
 from controller.audio.speech import levelled
 from controller.audio.windows import Window
-from controller.backends.backend import WindowQuery, WindowReply
+from controller.backends.backend import Segment, WindowQuery, WindowReply
 from controller.core.request import Attributes, Outcome
 from controller.service import coverage
 from controller.service.coverage import Omission, find_omission, guess_omission, spoken_letters, words_in
@@ -120,12 +120,15 @@ class WindowChecker:
         return parts
 
     def _send(self, window: Window, like: WindowQuery, *, again: bool = True) -> Sent:
-        query = replace(like, samples=levelled(window.samples))
+        """Only a first try saves on the encoder: a short pass, or a closed pause, may be what went wrong."""
+        if window.pauses and (again or not self._capabilities.short_windows):
+            window = replace(window, pauses=())
+        query = replace(like, samples=levelled(window.closed_up()), full_pass=again)
         return Sent(window, query, self._submit(query, again=again))
 
     async def _settle(self, sent: Sent) -> list[Checked]:
         """Drop invented text, and retry and split until none loops or is cut off."""
-        checked = Checked(sent.window, await sent.reply, sent.query)
+        checked = Checked(sent.window, _reopened(await sent.reply, sent.window), sent.query)
         if is_doubted(checked) and await sent.speech_onset(least_speech_s(checked.reply)) is None:
             return []
         if self._capabilities.takes_temperature and loops(checked.reply.text):
@@ -244,6 +247,24 @@ async def _cut_off_suspect_words(checked: Checked) -> tuple[Window, Window] | No
     if is_sure(reply):
         return None
     return coverage.cut_off_faint_words(window, reply) or await coverage.cut_off_stray_words(window, reply)
+
+
+def _reopened(reply: WindowReply, window: Window) -> WindowReply:
+    """With its times on the window's own clock, where the checks and the segments expect them."""
+
+    def moved(spans: tuple[Segment, ...]) -> tuple[Segment, ...]:
+        return tuple(
+            replace(
+                it,
+                start_s=window.reopened_s(it.start_s, is_end=False),
+                end_s=window.reopened_s(it.end_s, is_end=it.end_s > it.start_s),
+            )
+            for it in spans
+        )
+
+    return (
+        replace(reply, words=moved(reply.words), segments=moved(reply.segments)) if window.pauses else reply
+    )
 
 
 def _in_language_of(checked: Checked, query: WindowQuery) -> WindowQuery:

@@ -43,6 +43,7 @@ def test_windows_cover_the_sound_exactly_once_and_never_pass_their_limit(stretch
     for window in windows:
         assert 0 < len(window.samples) <= min(max_s, 30) * RATE_HZ
         assert np.array_equal(window.samples, samples[window.start : window.end])
+        assert np.count_nonzero(window.closed_up()) == np.count_nonzero(window.samples)
         covered[window.start : window.end] += 1
     assert all(earlier.end <= later.start for earlier, later in pairwise(windows))
     assert (covered[(samples != 0) | (rules.skip is Skip.NOTHING)] == 1).all()
