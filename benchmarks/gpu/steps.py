@@ -1,4 +1,4 @@
-"""Time Whisper's passes on a GPU, full encoders against short ones, and write an engine model.
+"""Time Whisper's passes on a GPU, full encoders against short ones, and write an engine model of each.
 
 The weights are random, so it needs no network: only PyTorch and numpy, and transformers for --check.
 """
@@ -47,20 +47,32 @@ def median_ms(work: Callable[[], object], repeats: int) -> float:
     return 1000 * statistics.median(times_s[repeats:])  # the first half brings the clocks to speed
 
 
+def encoder_times_ms(whisper: Whisper, mel: torch.Tensor, repeats: int) -> list[float]:
+    """For each window: of the full encoder, and then of the short one at each of CLIPS_S."""
+    full, silence = partial(whisper.encode, mel), encoded_silence(whisper)
+    shorts = [partial(full, POSITIONS_PER_S * (clip_s + MARGIN_S), silence) for clip_s in CLIPS_S]
+    return [median_ms(captured(work), repeats) / len(mel) for work in (full, *shorts)]
+
+
 def time_encoders(whisper: Whisper, batches: list[int], repeats: int) -> Iterator[Figure]:
     """It prints every clip length, and yields the shortest at the first and last size of batch."""
-    silence = encoded_silence(whisper)
     print("\nThe encoder's ms for each window, and how many times faster the short one is")
     print(f"{'batch':>5}{'full':>8}", *(f"{f'{clip_s} s clip':>14}" for clip_s in CLIPS_S))
     for size in batches:
         audio = torch.from_numpy(np.stack([noise(30, seed) for seed in range(size)])).to(whisper.device)
-        full = partial(whisper.encode, whisper.spectrogram(audio))
-        shorts = [partial(full, POSITIONS_PER_S * (clip_s + MARGIN_S), silence) for clip_s in CLIPS_S]
-        full_ms, *shorts_ms = (median_ms(captured(work), repeats) / size for work in (full, *shorts))
+        full_ms, *shorts_ms = encoder_times_ms(whisper, whisper.spectrogram(audio), repeats)
         print(f"{size:5}{full_ms:8.2f}", *(f"{ms:8.2f} {full_ms / ms:4.1f}x" for ms in shorts_ms), flush=True)
         if size in (batches[0], batches[-1]):
             name = f"Short encoder, {CLIPS_S[0]} s clip, batch of {size}"
             yield Figure(name, shorts_ms[0], "ms", {"Full encoder": full_ms})
+
+
+def measure_saving(whisper: Whisper, repeats: int) -> tuple[float, float]:
+    """The ms that a lone window's short encoder would save with no audio, and adds for each second of it."""
+    mel = whisper.spectrogram(torch.from_numpy(noise(30))[None].to(whisper.device))
+    full_ms, *shorts_ms = encoder_times_ms(whisper, mel, repeats)
+    per_second_ms, least_ms = statistics.linear_regression(CLIPS_S, shorts_ms)
+    return full_ms - least_ms, max(per_second_ms, 0)
 
 
 def measure_engine(whisper: Whisper, repeats: int) -> tuple[float, float, float]:
@@ -141,20 +153,27 @@ def errors(whisper: Whisper) -> Iterator[tuple[str, float]]:
     yield "logits from audio, as windows join and leave", float(np.max(found))
 
 
+def engine_files(output: Path | None) -> tuple[Path | None, Path | None]:
+    return output, output and output.with_stem(f"{output.stem}-short")
+
+
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--shape", choices=list(SHAPES), default="large-v3", help="toy also runs on a CPU")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 2, 4, 8, 16], help="of the encoder")
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--check", action="store_true", help="first compare the results with transformers'")
-    parser.add_argument("--output", "-o", type=Path, help="a new file for the engine model")
+    parser.add_argument(
+        "--output", "-o", type=Path, help="a new file for the engine model, and NAME-short.yaml"
+    )
 
 
 @torch.no_grad()
 def measure(options: Namespace) -> Measurement:
     if min(options.repeats, *options.batches) < 1:
         raise SystemExit("--batches and --repeats must be at least 1")
-    if options.output and (options.output.exists() or not options.output.parent.is_dir()):
-        raise SystemExit(f"--output must be a new file in a folder that exists, and {options.output} is not")
+    for file in engine_files(options.output):
+        if file and (file.exists() or not file.parent.is_dir()):
+            raise SystemExit(f"{file} must be a new file in a folder that exists; choose another --output")
     if options.shape != "toy" and not torch.cuda.is_available():
         raise SystemExit("PyTorch sees no GPU")
     whisper = Whisper(SHAPES[options.shape])
@@ -166,13 +185,19 @@ def measure(options: Namespace) -> Measurement:
             raise SystemExit(f"that is over {MOST_ERROR:.0%}")
     figures = list(time_encoders(whisper, options.batches, options.repeats))
     start_ms, step_ms, per_window_ms = measure_engine(whisper, options.repeats)
-    engine = (
-        f"# Random weights. {method}\nversion: 1\nbatching:\n  step: {step_ms:.2f}ms\n"
-        f"  step_per_window: {per_window_ms:.4f}ms\n  start: {start_ms:.2f}ms\n"
-        f"  max_batch: {STEP_BATCHES[-1]}\n"
-    )
-    print(f"\n{engine}")
-    if options.output:
-        options.output.write_text(engine, "utf-8")
+    saved_ms, per_second_ms = measure_saving(whisper, options.repeats)
+    starts = {
+        "Full": f"start: {start_ms:.2f}ms",
+        "Short": f"start: {max(start_ms - saved_ms, 0):.2f}ms\n  per_audio_second: {per_second_ms:.4f}ms",
+    }
+    for (windows, start), file in zip(starts.items(), engine_files(options.output), strict=True):
+        engine = (
+            f"# {windows} windows, on random weights. {method}\nversion: 1\nbatching:\n"
+            f"  step: {step_ms:.2f}ms\n  step_per_window: {per_window_ms:.4f}ms\n  {start}\n"
+            f"  max_batch: {STEP_BATCHES[-1]}\n"
+        )
+        print(f"\n{engine}")
+        if file:
+            file.write_text(engine, "utf-8")
     figures += [Figure("Starting a window", start_ms, "ms"), Figure("A decoding step", step_ms, "ms")]
     return Measurement(method, figures)
