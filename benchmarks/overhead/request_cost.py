@@ -5,7 +5,9 @@ environment of its own, and name its program with --litellm.
 """
 
 import asyncio
+import io
 import os
+import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import aiohttp
+import av
 import psutil
 import soxr
 import uvloop
@@ -31,6 +34,7 @@ CLIENTS = 16
 TURNS = 3  # for each set-up and format, so that a slow spell of the machine falls on all alike
 WARM_UP_S = 1.0
 MOST_OF_LITELLM = 0.5  # of its CPU time, for WAV
+MOST_OF_EARLIER = 0.5  # likewise, for Opus
 
 
 class Cost(NamedTuple):
@@ -50,12 +54,26 @@ class Cost(NamedTuple):
         return self.requests / self.wall_s
 
 
+def opus() -> bytes:
+    """The encoder's default bit rate gives CELT frames, which are no cheaper to decode at 16 kHz."""
+    return encode(soxr.resample(CLIP, 16_000, 48_000), "webm", "libopus", piped=True)
+
+
+def ffmpeg_alone_ms(repeats: int = 20) -> float:
+    """The least that an Opus request can cost: its packets, read and decoded."""
+    content, started_s = opus(), time.process_time()
+    for _ in range(repeats):
+        with av.open(io.BytesIO(content)) as file:
+            list(file.decode(audio=0))
+    return 1000 * (time.process_time() - started_s) / repeats
+
+
 def uploads() -> dict[str, Iterator[Form]]:
-    cd, wide = (soxr.resample(CLIP, 16_000, rate_hz) for rate_hz in (44_100, 48_000))
+    cd = soxr.resample(CLIP, 16_000, 44_100)
     return {
         "WAV": forms(wav(CLIP), "clip.wav"),
         "MP3": forms(encode(cd, "mp3", "libmp3lame", 44_100), "clip.mp3"),
-        "Opus": forms(encode(wide, "webm", "libopus", piped=True), "clip.webm"),
+        "Opus": forms(opus(), "clip.webm"),
     }
 
 
@@ -127,6 +145,7 @@ async def take_turns(setups: dict[str, tuple[str, int]], seconds: float) -> dict
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--litellm", type=Path, help="its program; without it, only the daemon is measured")
+    parser.add_argument("--earlier", type=Path, help="a checkout of commit 6a03d27, to measure beside this")
     parser.add_argument("--seconds", type=float, default=6, help="for each set-up and format")
 
 
@@ -135,17 +154,25 @@ def measure(options: Namespace) -> Measurement:
         triton = stack.enter_context(run_triton(prepare_environment(), [MODEL]))
         daemon = stack.enter_context(daemon_process(triton=triton))
         rivals = {"LiteLLM": stack.enter_context(litellm(options.litellm))} if options.litellm else {}
+        if options.earlier:
+            earlier = stack.enter_context(daemon_process(triton=triton, checkout=options.earlier))
+            rivals["Earlier"] = earlier.url, earlier.process.pid
         setups = {"shortcue": (daemon.url, daemon.process.pid), **rivals}
+        ffmpeg_ms = [ffmpeg_alone_ms()]
         costs = uvloop.run(take_turns(setups, options.seconds))
+        ffmpeg_ms.append(ffmpeg_alone_ms())
     times, rates = [], []
     for kind in dict.fromkeys(kind for kind, _ in costs):
         ours = costs[kind, "shortcue"]
         their_ms = {name: costs[kind, name].cpu_ms for name in rivals}
         their_rates = {name: costs[kind, name].rate_per_s for name in rivals}
-        target_ms = MOST_OF_LITELLM * their_ms["LiteLLM"] if rivals and kind == "WAV" else None
+        target_ms = MOST_OF_LITELLM * their_ms["LiteLLM"] if options.litellm and kind == "WAV" else None
+        if options.earlier and kind == "Opus":
+            target_ms = MOST_OF_EARLIER * their_ms["Earlier"]
         times.append(Figure(f"{kind}, CPU each", ours.cpu_ms, "ms", their_ms, target=target_ms))
         rates.append(Figure(f"{kind}, rate", ours.rate_per_s, "/s", their_rates, "higher"))
+    times.append(Figure("Opus, FFmpeg alone", statistics.mean(ffmpeg_ms), "ms"))
     method = f"For {options.seconds:g} s, {CLIENTS} clients send as fast as they are answered."
-    if rivals:
+    if options.litellm:
         method += " LiteLLM's proxy forwards each file to a stub, whereas shortcue decodes it."
     return Measurement(method, times + rates)

@@ -31,8 +31,11 @@ class DaemonProcess:
 
 
 @contextmanager
-def daemon_process(*arguments, policy="", triton=None, state=None):
-    """`policy` is YAML without its version. Learned state is thrown away unless `state` is a folder."""
+def daemon_process(*arguments, policy="", triton=None, state=None, checkout=None):
+    """`policy` is YAML without its version. Learned state is thrown away unless `state` is a folder.
+
+    `checkout` is a folder with another commit's code, to run in place of this one's.
+    """
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "policy.yaml").write_text(f"version: 1\n{policy}\n", encoding="utf-8")
@@ -48,8 +51,11 @@ def daemon_process(*arguments, policy="", triton=None, state=None):
         ]
         command += ["--triton", triton.address, "--model", triton.model] if triton else []
         environment = os.environ | {"XDG_STATE_HOME": str(state or folder)}
+        environment |= {"PYTHONPATH": str(checkout.resolve())} if checkout else {}
         with (folder / "log").open("wb") as log:
-            process = subprocess.Popen([*command, *arguments], stdout=log, stderr=log, env=environment)
+            process = subprocess.Popen(
+                [*command, *arguments], stdout=log, stderr=log, env=environment, cwd=checkout
+            )
         daemon = DaemonProcess(process, "", folder)
         try:
             deadline_s = time.monotonic() + 280
