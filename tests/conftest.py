@@ -46,8 +46,8 @@ def _tones_are_speech(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_triton():
-    """whisper-tiny on the embedded Triton, with its `address` and `model`. Mark its users `triton`."""
-    from controller.backends.embedded import embedded_whisper
+    """whisper-tiny with short windows, and its `address` and `model`. Mark its users `triton`."""
+    from controller.backends.embedded import Tuning, embedded_whisper
 
-    with embedded_whisper("openai/whisper-tiny") as server:
+    with embedded_whisper("openai/whisper-tiny", tuning=Tuning("cpu", short_windows="on")) as server:
         yield server

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tests.support.triton import silence
-from triton_models.shared.engine import Capabilities, Window
+from triton_models.shared.engine import Capabilities, Transcript, Window
 from triton_models.whisper_ct2.engine import BatchingEngine
 
 
@@ -48,4 +48,25 @@ async def test_batches_are_oldest_first_and_skip_cancelled_and_survive_failed_wo
     assert recogniser.encoded == [["running"], ["a", "b"], ["fails"], ["c"]]
     with pytest.raises(RuntimeError, match="out of memory"):
         await fails
+    await engine.close()
+
+
+async def test_a_doubted_short_pass_is_redone_in_full_ahead_of_what_waits():
+    passes = []
+
+    class Doubting(HeldRecogniser):
+        def encode(self, windows):
+            passes.extend((window.language, window.full_pass) for window in windows)
+
+        def decode(self, windows, _):
+            return [
+                None if it.language == "doubted" and not it.full_pass else Transcript("", 0, "stop", "en")
+                for it in windows
+            ]
+
+    engine = BatchingEngine(Doubting(), instances=1, batch=1)
+    windows = [Window(silence(0), 1, language=name) for name in ("doubted", "next")]
+    transcripts = await asyncio.gather(*map(engine.transcribe, windows))
+    assert passes == [("doubted", False), ("doubted", True), ("next", False)]
+    assert [each.encoder_pass for each in transcripts] == ["redone", "full"]
     await engine.close()

@@ -2,6 +2,8 @@
 
 import asyncio
 import csv
+import json
+import subprocess
 from pathlib import Path
 
 import jiwer
@@ -10,9 +12,10 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tritonclient.utils import InferenceServerException
 
-from controller.backends.backend import BackendError, Finish, WindowQuery
+from controller.backends.backend import BackendError, EncoderPass, Finish, WindowQuery
 from controller.backends.embedded import Tuning, embedded_whisper
 from controller.backends.embedded.environment import EmbeddedTritonError, prepare_environment
+from controller.backends.embedded.weights import prepare_short_encoder, prepare_weights
 from controller.core.request import Task
 from tests.support import triton_checkpoints
 from tests.support.triton import (
@@ -67,6 +70,38 @@ async def test_speech_is_transcribed_and_its_language_detected(tiny):
     assert reply.no_speech_prob < 0.2 < (await tiny.transcribe(WindowQuery(silence(2)))).no_speech_prob
 
 
+@pytest.mark.parametrize(("int8", "most_error"), [(False, 0.001), (True, 0.1)])
+def test_the_short_encoder_computes_what_ctranslate2_does(int8, most_error, tmp_path):
+    """The kept tensors are those of the reference sound, so on that a short pass is exact."""
+    environment = prepare_environment()
+    folder = prepare_weights("openai/whisper-tiny", environment)
+    encoder = prepare_short_encoder("openai/whisper-tiny", folder, environment, int8=int8)
+    np.save(speech := tmp_path / "speech.npy", HELLO)
+    command = [
+        environment.python,
+        "-P",
+        ROOT / "tests/support/triton_encoder_errors.py",
+        folder,
+        encoder,
+        speech,
+    ]
+    errors = json.loads(subprocess.check_output(command, env=environment.variables | {"PYTHONPATH": ROOT}))
+    assert max(errors["full"], errors["short_on_reference"]) < most_error
+    assert errors["short"] < 0.2
+
+
+async def test_the_pass_is_short_unless_it_is_doubted_or_declined_or_the_window_is_full(tiny):
+    queries = [
+        WindowQuery(HELLO, beams=2),
+        WindowQuery(silence(1)),
+        WindowQuery(HELLO, full_pass=True),
+        WindowQuery(np.concatenate([HELLO, silence(25.5)])),
+    ]
+    replies = await asyncio.gather(*map(tiny.transcribe, queries))
+    assert [reply.encoder_pass for reply in replies] == ["short", "redone", "full", "full"]
+    assert {plain_words(reply.text) for reply in (replies[0], *replies[2:])} == {HELLO_WORDS}
+
+
 async def test_times_find_speech_where_it_was_put_and_change_no_word(tiny):
     samples = np.concatenate([silence(5), HELLO, silence(8)])
     reply = await tiny.transcribe(WindowQuery(samples, language="en", want_segments=True, want_words=True))
@@ -119,7 +154,8 @@ def test_a_client_of_the_stock_models_works_unchanged(tiny_triton):
 
 async def test_large_v3_turbo_layout_in_bfloat16_shards_and_in_batches(tmp_path, own_model_cache):
     triton_checkpoints.write_turbo_layout(tmp_path / "my turbo")
-    with embedded_whisper(str(tmp_path / "my turbo"), tuning=Tuning(instances=1, batch=4)) as server:
+    tuning = Tuning(instances=1, batch=4, short_windows="on")
+    with embedded_whisper(str(tmp_path / "my turbo"), tuning=tuning) as server:
         async with connected(server.address, max_tokens=30) as backend:
             can = backend.capabilities
             assert (can.weights, len(can.languages), can.translates) == ("my turbo", 100, False)
@@ -135,16 +171,19 @@ async def test_large_v3_turbo_layout_in_bfloat16_shards_and_in_batches(tmp_path,
             with pytest.raises(BackendError, match="cannot translate"):
                 await backend.transcribe(WindowQuery(HELLO, Task.TRANSLATE))
     assert {plain_words(reply.text) for reply in (plain, detected, delayed)} == {HELLO_WORDS}
+    assert plain.encoder_pass is detected.encoder_pass is EncoderPass.SHORT
     assert (detected.language, german.language, plain.words) == ("en", "de", ())
     assert delayed.words[-1].end_s - detected.words[-1].end_s == pytest.approx(3, abs=0.3)
 
 
-async def test_english_only_layout(tmp_path, own_model_cache):
+async def test_english_only_layout(tmp_path, own_model_cache, capsys):
     triton_checkpoints.write_english_only_layout(tmp_path / "english")
     with embedded_whisper(str(tmp_path / "english")) as server:
         async with connected(server.address) as backend:
             assert (backend.capabilities.languages, backend.capabilities.translates) == ({"en"}, False)
             reply = await backend.transcribe(WindowQuery(HELLO, want_words=True))
+    assert reply.encoder_pass is EncoderPass.FULL
+    assert "Short windows are off: these weights have no verdict" in capsys.readouterr().err
     # These weights were never trained without a language token, and stumble on the first word.
     # It comes out as one word or two, depending on the CPU's int8 kernels.
     assert plain_words(reply.text).endswith(HELLO_WORDS.removeprefix("hello"))

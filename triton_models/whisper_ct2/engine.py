@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class _Job:
     window: Window
     result: asyncio.Future[Transcript]
+    is_redo: bool = False
 
     @property
     def decoding(self) -> tuple[str, float, int, int]:
@@ -80,5 +81,12 @@ class BatchingEngine:
                     job.result.set_exception(error)
         else:
             for job, transcript in zip(jobs, transcripts, strict=True):
-                if not job.result.cancelled():
-                    job.result.set_result(transcript)
+                if transcript is None:  # a short pass in doubt, which has already waited its turn
+                    self._waiting.insert(
+                        0, _Job(replace(job.window, full_pass=True), job.result, is_redo=True)
+                    )
+                    self._arrived.set()
+                elif not job.result.cancelled():
+                    job.result.set_result(
+                        replace(transcript, encoder_pass="redone") if job.is_redo else transcript
+                    )

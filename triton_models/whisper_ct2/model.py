@@ -20,6 +20,7 @@ class TritonPythonModel(WhisperModel):
             compute_type=parameters["compute_type"],
             instances=instances,
             threads=int(parameters["threads"]),
+            short_encoder=Path(parameters["short_encoder"]) if "short_encoder" in parameters else None,
         )
         recogniser.warm_up()
         triton.Logger.log_info(f"Runtime: {recogniser.runtime}")

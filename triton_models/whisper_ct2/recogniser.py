@@ -6,6 +6,7 @@ the words with the response format. Times come from a pass that aligns the finis
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ from triton_models.shared.engine import (
 )
 from triton_models.shared.pretrained import can_translate
 from triton_models.shared.segments import group_into_segments
+from triton_models.shared.short_windows import POSITIONS, is_doubted, live_positions
 from triton_models.shared.vocabulary import Vocabulary
 from triton_models.whisper_ct2.mel import HOP_SAMPLES, log_mel
+from triton_models.whisper_ct2.short_encoder import ShortEncoder
 from triton_models.whisper_ct2.words import score_words, time_words
 
 _LEAST_ALIGNED_FRAMES = 20  # the aligner's median filter needs some width
@@ -32,76 +35,106 @@ _LEAST_ALIGNED_FRAMES = 20  # the aligner's median filter needs some width
 
 class Recogniser:
     def __init__(
-        self, folder: Path, *, weights: str, device: str, compute_type: str, instances: int, threads: int
+        self,
+        folder: Path,
+        *,
+        weights: str,
+        device: str,
+        compute_type: str,
+        instances: int,
+        threads: int,
+        short_encoder: Path | None = None,
     ) -> None:
-        """Load a folder that `convert` wrote."""
+        """Load a folder that `convert` wrote and, for short windows, one that `encoder_graph` wrote."""
         self._whisper = ctranslate2.models.Whisper(
             str(folder), device, compute_type=compute_type, inter_threads=instances, intra_threads=threads
         )
         multilingual = self._whisper.is_multilingual
         self._vocabulary = Vocabulary(folder / "tokenizer.json", multilingual=multilingual)
         source = json.loads((folder / "source_config.json").read_bytes())
+        self._short_encoder = short_encoder and ShortEncoder(
+            short_encoder,
+            bins=self._whisper.n_mels,
+            width=source["d_model"],
+            instances=instances,
+            threads=threads,
+        )
         self.capabilities = Capabilities(
             weights=weights,
             max_tokens=MAX_TOKENS,
             languages=self._vocabulary.languages,
             translates=can_translate(source),
             searches_beams=True,
+            short_windows=short_encoder is not None,
             fingerprint=source["fingerprint"],
         )
 
     @property
     def runtime(self) -> str:
         """With the compute type in use, which for `auto` or `int8` depends on the device."""
-        return (
-            f"CTranslate2 {ctranslate2.__version__}, {self._whisper.compute_type} on {self._whisper.device}"
-        )
+        libraries = f"CTranslate2 {ctranslate2.__version__}"
+        libraries += f" and {self._short_encoder.runtime}" if self._short_encoder else ""
+        return f"{libraries}, {self._whisper.compute_type} on {self._whisper.device}"
 
     def warm_up(self) -> None:
         """Pay for lazy initialisation, and meet any missing library, before the first client does."""
-        windows = [Window(np.zeros(SAMPLE_RATE_HZ, dtype=np.float32), max_tokens=2, want_words=True)]
-        self.decode(windows, self.encode(windows))
+        second = np.zeros(SAMPLE_RATE_HZ, dtype=np.float32)
+        window = Window(second, max_tokens=2, want_words=True)
+        self.decode(
+            [replace(window, full_pass=True)], self.encode([window])
+        )  # so that no doubt ends it early
 
     def encode(self, windows: Sequence[Window]) -> Any:
+        """With short windows, even a full pass is ONNX Runtime's, which is the faster on a CPU."""
+        if encoder := self._short_encoder:
+            rows = [encoder.encode(it.samples, self._live_positions(it) or POSITIONS) for it in windows]
+            return ctranslate2.StorageView.from_array(np.stack(rows))
         features = np.stack([log_mel(window.samples, self._whisper.n_mels) for window in windows])
         return self._whisper.encode(ctranslate2.StorageView.from_array(features))
 
-    def decode(self, windows: Sequence[Window], encoded: Any) -> list[Transcript]:
-        """The windows must share their prompt, temperature, beams and max_tokens."""
-        languages = self._languages(windows, encoded)
+    def decode(self, windows: Sequence[Window], encoded: Any) -> list[Transcript | None]:
+        """None is a short pass in doubt. The windows must share prompt, temperature, beams and max_tokens."""
+        languages, language_probs = zip(*self._languages(windows, encoded), strict=True)
         starts = [
             self._vocabulary.start_sequence(language, window.task)
             for window, language in zip(windows, languages, strict=True)
         ]
         results, cap = self._generate(windows[0], starts, encoded)
-        texts = [
-            [i for i in result.sequences_ids[0] if i < self._vocabulary.end_of_text] for result in results
-        ]
-        words = self._words(windows, starts, texts, encoded)
-        transcripts = []
+        transcripts: list[Transcript | None] = []
+        texts: list[list[int]] = []
         for row, (window, result) in enumerate(zip(windows, results, strict=True)):
             tokens = len(result.sequences_ids[0])
-            transcripts.append(
-                Transcript(
-                    text=self._vocabulary.decode(texts[row]),
-                    tokens=tokens,
-                    finish="length" if tokens >= cap else "stop",
-                    language=languages[row],
-                    segments=group_into_segments(words[row]) if window.want_segments else (),
-                    words=words[row] if window.want_words else (),
-                    # The reference's mean counts the end token.
-                    avg_logprob=result.scores[0] * tokens / (tokens + 1),
-                    no_speech_prob=result.no_speech_prob,
-                )
+            text = [i for i in result.sequences_ids[0] if i < self._vocabulary.end_of_text]
+            transcript = Transcript(
+                text=self._vocabulary.decode(text),
+                tokens=tokens,
+                finish="length" if tokens >= cap else "stop",
+                language=languages[row],
+                # The reference's mean counts the end token.
+                avg_logprob=result.scores[0] * tokens / (tokens + 1),
+                no_speech_prob=result.no_speech_prob,
+                encoder_pass="short" if self._live_positions(window) else "full",
             )
-        return transcripts
+            doubted = transcript.encoder_pass == "short" and is_doubted(
+                window, transcript, language_probs[row]
+            )
+            transcripts.append(None if doubted else transcript)
+            texts.append([] if doubted else text)
+        timed = zip(windows, transcripts, self._words(windows, starts, texts, encoded), strict=True)
+        return [transcript and _with_times(transcript, window, words) for window, transcript, words in timed]
 
-    def _languages(self, windows: Sequence[Window], encoded: Any) -> list[str]:
+    def _live_positions(self, window: Window) -> int | None:
+        """None for the full pass."""
+        return live_positions(len(window.samples)) if self._short_encoder and not window.full_pass else None
+
+    def _languages(self, windows: Sequence[Window], encoded: Any) -> list[tuple[str, float]]:
+        """Each with its probability. Detection reads the encoder's output, and costs no pass of its own."""
         if not self._whisper.is_multilingual or all(window.language for window in windows):
-            return [window.language or "en" for window in windows]
-        rankings = self._whisper.detect_language(encoded)
+            return [(window.language or "en", 1.0) for window in windows]
+        likeliest = (ranking[0] for ranking in self._whisper.detect_language(encoded))
         return [
-            w.language or ranking[0][0].strip("<|>") for w, ranking in zip(windows, rankings, strict=True)
+            (window.language, 1.0) if window.language else (token.strip("<|>"), probability)
+            for window, (token, probability) in zip(windows, likeliest, strict=True)
         ]
 
     def _generate(self, like: Window, starts: Sequence[list[int]], encoded: Any) -> tuple[list[Any], int]:
@@ -140,3 +173,11 @@ class Recogniser:
                 spans = time_words(texts[row], path, windows[row].samples, self._vocabulary.decode)
                 words[row] = score_words(spans, alignments[row].text_token_probs)
         return words
+
+
+def _with_times(transcript: Transcript, window: Window, words: tuple[Span, ...]) -> Transcript:
+    return replace(
+        transcript,
+        segments=group_into_segments(words) if window.want_segments else (),
+        words=words if window.want_words else (),
+    )

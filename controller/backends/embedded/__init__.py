@@ -1,6 +1,7 @@
 """The real Triton server, started on this machine for as long as a `with` block lasts."""
 
 import json
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +14,14 @@ from controller.backends.embedded.environment import (
     prepare_environment,
 )
 from controller.backends.embedded.server import EmbeddedTriton, HostedModel, run_triton, shipped_model
-from controller.backends.embedded.weights import check_name, prepare_weights, run_tool
+from controller.backends.embedded.verdicts import why_unqualified
+from controller.backends.embedded.weights import (
+    check_name,
+    fingerprint_of,
+    prepare_short_encoder,
+    prepare_weights,
+    run_tool,
+)
 from controller.cores import usable_cores
 from controller.simulation.engines import EngineModel
 
@@ -42,6 +50,10 @@ class Tuning:
             raise EmbeddedTritonError(f"The device must be cpu or cuda, not {self.device!r}.")
         if self.short_windows not in ("auto", "on", "off"):
             raise EmbeddedTritonError(f"Short windows must be auto, on or off, not {self.short_windows!r}.")
+        if self.short_windows == "on" and self.device == "cuda":
+            raise EmbeddedTritonError(
+                "Short windows run only on the CPU: use --device cpu, or leave them on auto."
+            )
         for name in ("instances", "threads", "batch"):
             if (count := getattr(self, name)) is not None and count < 1:
                 raise EmbeddedTritonError(f"{name} must be at least 1, not {count}.")
@@ -72,11 +84,16 @@ def embedded_whisper(
     check_name(weights)
     environment, tuning = prepare_environment(), tuning or Tuning()
     folder = prepare_weights(weights, environment)
-    settings = asdict(tuning.fitted(_choose_device(environment, folder, tuning), usable_cores()))
+    tuning = tuning.fitted(_choose_device(environment, folder, tuning), usable_cores())
+    tuning = replace(tuning, short_windows=_choose_short_windows(weights, folder, tuning))
+    settings, files = asdict(tuning), {"folder": folder}
+    if tuning.short_windows == "on":
+        int8 = tuning.compute_type == "auto" or "int8" in str(tuning.compute_type)
+        files["short_encoder"] = prepare_short_encoder(weights, folder, environment, int8=int8)
     announce(f"Starting Triton with {weights} ({', '.join(f'{key} {settings[key]}' for key in settings)})")
     # Any client may ask for this name, so a folder's path stays out of it.
     name = Path(weights).resolve().name if Path(weights).expanduser().is_dir() else weights
-    model = shipped_model("whisper_ct2", {"folder": folder, "weights": name, **settings})
+    model = shipped_model("whisper_ct2", {**files, "weights": name, **settings})
     with run_triton(environment, [model], port=port, allow_shared_memory=allow_shared_memory) as triton:
         yield triton
 
@@ -101,6 +118,17 @@ def timed_model(
 ) -> HostedModel:
     parameters = {"engine": json.dumps(asdict(engine)), "seed": seed, "kappa": json.dumps(dict(kappa or {}))}
     return shipped_model("whisper_timed", parameters | {"engine_name": name})
+
+
+def _choose_short_windows(weights: str, folder: Path, tuning: Tuning) -> str:
+    if tuning.short_windows != "auto":
+        return tuning.short_windows
+    if tuning.device == "cuda":
+        return "off"
+    if cause := why_unqualified(fingerprint_of(folder)):
+        command = f"shortcue qualify {shlex.quote(weights)} --audio FOLDER"
+        announce(f"Short windows are off: {cause}. To try them on your own audio: {command}")
+    return "off" if cause else "on"
 
 
 def _choose_device(environment: Environment, folder: Path, tuning: Tuning) -> str:

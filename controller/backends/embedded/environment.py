@@ -33,6 +33,11 @@ _PACKAGES = (
     "ctranslate2==4.9.4",
     "pyyaml==6.0.5",
     "tokenizers==1.0.0",
+    "onnxruntime==1.32.0",
+    "onnx==1.24.0",
+    "ml-dtypes==0.5.4",
+    "protobuf==6.33.6",
+    "typing-extensions==4.16.0",
 )
 _GPU_PACKAGES = ("nvidia-cublas-cu12==12.8.4.1",)
 _STUB = "triton_python_backend_stub"

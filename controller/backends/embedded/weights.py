@@ -1,4 +1,4 @@
-"""Whisper's weights in CTranslate2's format: downloaded and converted once."""
+"""Whisper's weights in the formats of CTranslate2 and ONNX Runtime: downloaded and converted once."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ from controller.backends.embedded.environment import (
 from controller.folders import cache_folder, shipped
 
 _FORMAT = 2  # raise it when `convert` writes something else
+_ENCODER_FORMAT = 1  # likewise for `encoder_graph`
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json"]
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
@@ -45,11 +46,30 @@ def prepare_weights(weights: str, environment: Environment) -> Path:
     target = cache_folder() / "models" / f"{local.name}-{digest}"
 
     def convert() -> None:
-        source = local if local.is_dir() else _download(weights)
+        source = _checkpoint(weights)
         announce(f"Converting {weights} for CTranslate2")
         run_tool(environment, "convert", [source, target], failure=f"Could not convert {weights}")
 
     build_once(target, convert, usable=(target / "model.bin").exists)
+    return target
+
+
+def fingerprint_of(converted: Path) -> str:
+    """Of the content of the checkpoint that it was converted from."""
+    return str(json.loads((converted / "source_config.json").read_bytes())["fingerprint"])
+
+
+def prepare_short_encoder(weights: str, converted: Path, environment: Environment, *, int8: bool) -> Path:
+    """Return the folder of the encoder for short windows. It lies in the model's, and goes when that does."""
+    precision = "int8" if int8 else "float32"
+    target = converted / f"short-encoder-{_ENCODER_FORMAT}-{precision}"
+
+    def build() -> None:
+        arguments: list[str | Path] = [_checkpoint(weights), target, precision]
+        announce(f"Building the encoder of {weights} for short windows")
+        run_tool(environment, "encoder_graph", arguments, failure=f"Could not build the encoder of {weights}")
+
+    build_once(target, build, usable=(target / "encoder.onnx").exists)
     return target
 
 
@@ -64,6 +84,11 @@ def run_tool(environment: Environment, tool: str, arguments: Sequence[str | Path
 
 def _as_folder(weights: str) -> Path:
     return Path(weights).expanduser() if weights.startswith("~/") else Path(weights)
+
+
+def _checkpoint(weights: str) -> Path:
+    local = _as_folder(weights).resolve()
+    return local if local.is_dir() else _download(weights)
 
 
 def _download(name: str) -> Path:

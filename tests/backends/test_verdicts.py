@@ -1,0 +1,46 @@
+"""Which weights get short windows under `auto`."""
+
+from dataclasses import replace
+
+import pytest
+
+from controller.backends.embedded import EmbeddedTritonError, Tuning, verdicts
+from controller.backends.embedded.verdicts import VERSION, Verdict, own_verdicts, why_unqualified
+
+PASSED = Verdict(VERSION, "mine", "f00d", "2026-03-02", passed=True, findings=())
+
+
+@pytest.fixture(autouse=True)
+def shipped(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(verdicts, "shipped_verdicts", lambda: tmp_path / "shipped")
+    return tmp_path / "shipped"
+
+
+def test_a_verdict_holds_for_its_own_weights_only():
+    PASSED.write(own_verdicts())
+    assert (why_unqualified("f00d"), why_unqualified("beef")) == (None, "these weights have no verdict")
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (replace(PASSED, passed=False).write, "did not pass on 2026-03-02"),
+        (replace(PASSED, version=VERSION + 1).write, f"of version {VERSION + 1}"),
+        (lambda folder: PASSED.write(folder).write_text('{"passed": tr'), "cannot be read"),
+    ],
+)
+def test_the_machines_own_verdict_overrules_a_shipped_pass(shipped, write, cause):
+    PASSED.write(shipped)
+    assert why_unqualified("f00d") is None
+    write(own_verdicts())
+    assert cause in why_unqualified("f00d")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"short_windows": "yes"}, "auto, on or off"), ({"short_windows": "on", "device": "cuda"}, "CPU")],
+)
+def test_an_impossible_setting_is_refused(settings, cause):
+    with pytest.raises(EmbeddedTritonError, match=cause):
+        Tuning(**settings)

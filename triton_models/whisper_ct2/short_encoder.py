@@ -1,0 +1,48 @@
+"""Runs short windows on ONNX Runtime, since CTranslate2's encoder cannot attend to kept keys and values."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from triton_models.shared.short_windows import POSITIONS, reference_sound
+from triton_models.whisper_ct2.mel import log_mel
+
+Floats = NDArray[np.float32]
+
+_FRAMES_A_POSITION = 2
+
+
+class ShortEncoder:
+    """It blocks, and is safe from any thread."""
+
+    runtime = f"ONNX Runtime {onnxruntime.__version__}"
+
+    def __init__(self, folder: Path, *, bins: int, width: int, instances: int, threads: int) -> None:
+        """Load a folder that `encoder_graph` wrote."""
+        options = onnxruntime.SessionOptions()
+        # The instances share one pool, which each joins with its own thread.
+        options.intra_op_num_threads = instances * (threads - 1) + 1
+        # The decoder needs the cores next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Without VNNI, x86's fastest int8 product overflows. This has such a CPU use one that cannot.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        self._session = onnxruntime.InferenceSession(
+            folder / "encoder.onnx", options, providers=["CPUExecutionProvider"]
+        )
+        self._bins = bins
+        names = [each.name for each in self._session.get_outputs()]
+        self._kept = dict.fromkeys(names, np.zeros((1, 0, width), dtype=np.float32))
+        self._kept = dict(zip(names, self._run(names, reference_sound(), POSITIONS), strict=True))
+
+    def encode(self, samples: Floats, live: int) -> Floats:
+        """Return [1500, width], of which the first `live` positions are computed. 1500 is the full pass."""
+        (encoded,) = self._run(["encoded"], samples, live)
+        return np.concatenate([encoded[0], self._kept["encoded"][0, live:]])
+
+    def _run(self, outputs: list[str], samples: Floats, live: int) -> list[Floats]:
+        frames = _FRAMES_A_POSITION * (live + 1)  # the convolutions look past the last live position
+        inputs = {f"kept_{name}": kept[:, live:] for name, kept in self._kept.items() if name != "encoded"}
+        mel = log_mel(samples, self._bins)[np.newaxis, :, :frames]
+        return list(self._session.run(outputs, {"mel": mel, "live": np.array([live]), **inputs}))
