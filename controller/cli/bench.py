@@ -17,7 +17,7 @@ from controller.cli.scenario_options import check_writable, chosen_columns, expl
 from controller.cli.triton import Batch, ComputeType, Device, Instances, ShortWindows, Threads
 from controller.folders import shipped
 
-_EXTRA_MODULES = ("locust", "jinja2", "jiwer")
+_EXTRA_MODULES = ("locust", "jinja2")
 _INTERRUPTED = 130
 
 _engine_option = partial(typer.Option, rich_help_panel="The engine (default: the scenario's modelled one)")
