@@ -164,6 +164,11 @@ def at_ip(location: str, ip: str | None) -> str:
     return _HOST.sub(lambda match: (match[1] or "") + (f"[{ip}]" if ":" in ip else ip), location)
 
 
+def may_translate(weights: str) -> bool:
+    """By a name or path, for a server that does not say. The others would transcribe, and report success."""
+    return not re.search(r"turbo|distil|\.en\b", weights, re.IGNORECASE)
+
+
 def without_paths(message: str) -> str:
     """The first line of a server's error, which comes before any traceback, with file paths taken out."""
     lines = message.strip().splitlines() or [""]

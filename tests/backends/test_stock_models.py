@@ -33,7 +33,7 @@ def server(tmp_path_factory):
         stock_tones("whisper_bls", tmp_path_factory.mktemp("tones"), decoupled=True),
         stock_whisper("real", 24, zero_pad="false"),
         with_parameters(stock_model("like_nvidias", decoupled=True), **nvidias, zero_pad="false"),
-        with_parameters(stock_model("like_sherpas"), engine_dir="engines"),
+        with_parameters(stock_model("like_sherpas"), engine_dir="/engines/large-v3-Turbo"),
         with_parameters(stock_model("fine_tuned"), **nvidias, zero_pad="true"),
         with_parameters(stock_model("whisper", wav="INNER"), zero_pad="false"),
     ]
@@ -71,6 +71,7 @@ async def test_a_renamed_copy_is_recognised_and_padded_as_its_weights_need(
     async with connected(server.address, model) as backend:
         heard = json.loads((await backend.transcribe(WindowQuery(np.ones(8000, "f4"), language="en"))).text)
         assert (backend.capabilities.max_tokens, backend.capabilities.parallel_windows) == (cap, 1)
+        assert backend.capabilities.translates == (model != "like_sherpas")  # which has turbo's weights
     assert (heard["samples"], heard["length"], heard["sum"]) == (samples, length, 8000)
 
 

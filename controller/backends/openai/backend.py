@@ -27,6 +27,7 @@ from controller.backends.backend import (
     UnsuitableModelError,
     WindowQuery,
     WindowReply,
+    may_translate,
 )
 from controller.backends.openai.channel import KeyRefusedError, OpenAIChannel
 from controller.backends.openai.replies import read_reply, retimed
@@ -190,12 +191,11 @@ class OpenAIBackend:
         # Other servers take names that they do not list, and one with a single model answers to any.
         weights, fingerprint = _weights(card or (cards[0] if len(cards) == 1 else {}))
         name = (weights or model).lower()
-        can_translate = not name.endswith(".en") and "turbo" not in name and "distil" not in name
         await self._counter.prepare()
         self.capabilities = Capabilities(
             max_tokens=self._max_tokens or (_VLLM_MAX_TOKENS if is_vllm else Capabilities().max_tokens),
             languages=frozenset({"en"}) if name.endswith(".en") else None,
-            translates=can_translate and await self._channel.has_route(_ROUTES[Task.TRANSLATE]),
+            translates=may_translate(name) and await self._channel.has_route(_ROUTES[Task.TRANSLATE]),
             detects_language=True,
             takes_prompt=not is_vllm or await self._vllm_takes_prompt(),
             takes_temperature=True,

@@ -172,6 +172,7 @@ class TritonBackend:
             layout, known_cap = await self._recognise(layout, config)
             self.capabilities = Capabilities(
                 max_tokens=self._max_tokens or known_cap,
+                translates=tensors.translates(config),
                 parallel_windows=layout.parallel_windows,
                 fingerprint=tensors.fingerprint(config),
             )

@@ -19,6 +19,7 @@ from controller.backends.backend import (
     UnsuitableModelError,
     WindowQuery,
     WindowReply,
+    may_translate,
 )
 
 _INPUTS = {"WAV": "FP32", "TEXT_PREFIX": "BYTES", "WAV_LENS": "INT32", "OPTIONS": "BYTES"}
@@ -223,8 +224,16 @@ def recognise(config: Any) -> StockModel | None:
     return next(iter(named or alike), None)
 
 
+def translates(config: Any) -> bool:
+    return all(map(may_translate, (config.name, *(value for _, value in _naming_weights(config)))))
+
+
+def _naming_weights(config: Any) -> list[tuple[str, str]]:
+    keys = sorted(filter(_NAMES_WEIGHTS.search, config.parameters))
+    return [(key, config.parameters[key].string_value) for key in keys]
+
+
 def fingerprint(config: Any) -> str:
     """All that such a model tells of its weights is the parameters that say where they are."""
-    keys = sorted(filter(_NAMES_WEIGHTS.search, config.parameters))
-    named = [(key, config.parameters[key].string_value) for key in keys]
+    named = _naming_weights(config)
     return hashlib.sha256(repr((config.name, named)).encode()).hexdigest() if named else ""
