@@ -65,6 +65,7 @@ BENCHMARKS = {each.name: each for each in (
     Benchmark("latency", "overhead.latency", "Added latency", "none", 0.5, "--rounds 5"),
     Benchmark("request_cost", "overhead.request_cost", "CPU time and rate", "none", 1.5, "--seconds 0.3"),
     Benchmark("fuzz", "fuzz.parsers", "Malformed input", "none", 50, "--seconds 1"),
+    Benchmark("vllm_short", "gpu.vllm_short_windows", "Short windows on vLLM", "real", 4, "--rounds 1"),
     Benchmark("gpu_steps", "gpu.steps", "Whisper's passes on a GPU", "random weights", 3,
               "--shape toy --batches 1 --repeats 1"),
 )}

@@ -6,6 +6,7 @@ services:
     environment:
       SHORTCUE_WEIGHTS: ${SHORTCUE_WEIGHTS:-openai/whisper-large-v3}
       SHORTCUE_ENGINE_OPTIONS: ${SHORTCUE_ENGINE_OPTIONS:-}
+      SHORTCUE_SHORT_WINDOWS: ${SHORTCUE_SHORT_WINDOWS:-auto}
       HF_TOKEN:
     deploy:
       resources:

@@ -11,13 +11,16 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from uv import find_uv_bin
 
 from controller.backends.embedded import EmbeddedTritonError
 from controller.backends.embedded.environment import Environment, build_once, find_interpreter, is_built
-from controller.backends.embedded.server import run_triton
+from controller.backends.embedded.server import EmbeddedTriton, run_triton
 from tests.support.gpu_models import lay_out_as_in_image
 from tests.support.triton import ROOT
 
@@ -36,7 +39,7 @@ _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "SHORTCUE_ENGINE_OPTIONS": json.dumps({"dtype": "float32", "enforce_eager": True, "max_num_seqs": 4}),
+    "SHORTCUE_ENGINE_OPTIONS": json.dumps({"dtype": "float32", "enforce_eager": True, "max_num_seqs": 8}),
 }
 
 
@@ -55,22 +58,31 @@ def install(environment: Environment) -> None:
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {_VERSION}+cpu\n")
 
 
+@contextmanager
+def serving(folder: Path, weights: str, short_windows: str) -> Iterator[EmbeddedTriton]:
+    """Installs vLLM in `folder` the first time."""
+    environment = Environment(folder.resolve())
+    if not is_built(environment.folder) and any(environment.folder.glob("*")):
+        raise SystemExit(f"{folder} holds other files, or half an installation; name a new folder")
+    build_once(environment.folder, lambda: install(environment))
+    weights = str(Path(weights).resolve()) if Path(weights).is_dir() else weights
+    variables = _VARIABLES | {"SHORTCUE_WEIGHTS": weights, "SHORTCUE_SHORT_WINDOWS": short_windows}
+    print("Starting vLLM inside Triton, which takes a minute or two", flush=True)
+    with (
+        patch.dict(os.environ, variables),
+        tempfile.TemporaryDirectory() as root,
+        run_triton(environment, [lay_out_as_in_image("whisper_vllm", Path(root))]) as triton,
+    ):
+        yield triton
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where vLLM is installed, the first time (about 6 GB)")
     parser.add_argument("--weights", default="openai/whisper-tiny", help="a Hugging Face name or a folder")
+    parser.add_argument("--short-windows", choices=["on", "off"], default="on")
     options = parser.parse_args()
-    environment = Environment(options.folder.resolve())
-    if not is_built(environment.folder) and any(environment.folder.glob("*")):
-        parser.error(f"{options.folder} holds other files, or half an installation; name a new folder")
-    build_once(environment.folder, lambda: install(environment))
-    weights = Path(options.weights).resolve() if Path(options.weights).is_dir() else options.weights
-    os.environ.update(_VARIABLES, SHORTCUE_WEIGHTS=str(weights))
-    print("Starting vLLM inside Triton, which takes a minute or two", flush=True)
-    with (
-        tempfile.TemporaryDirectory() as root,
-        run_triton(environment, [lay_out_as_in_image("whisper_vllm", Path(root))]) as triton,
-    ):
+    with serving(options.folder, options.weights, options.short_windows) as triton:
         test = [sys.executable, "-m", "pytest", "-q", "tests/contract", "--triton", triton.address]
         return subprocess.run(test, cwd=ROOT).returncode
 

@@ -43,7 +43,7 @@ def lay_out_as_in_image(model, root):
     return root / "models" / model
 
 
-def with_stand_in(model, weights, *, options=None):
+def with_stand_in(model, weights, *, options=None, short_windows="auto"):
     """Return the folder of a model that runs on `weights`, a folder from one of the functions below."""
     folder = lay_out_as_in_image(model, Path(tempfile.mkdtemp(dir=weights.parent)))
     library = "vllm.py" if model == "whisper_vllm" else "tensorrt_llm.py"
@@ -51,6 +51,7 @@ def with_stand_in(model, weights, *, options=None):
         shutil.copy(_STAND_INS / file, folder / "1")
     shutil.copy(ROOT / "triton_models/whisper_ct2/mel.py", folder / "1/stand_in_mel.py")
     config = (folder / "config.pbtxt").read_text().replace("openai/whisper-large-v3", str(weights))
+    config = config.replace('"auto"', f'"{short_windows}"')
     (folder / "config.pbtxt").write_text(config.replace('"{}"', json.dumps(json.dumps(options or {}))))
     return folder
 

@@ -2,14 +2,16 @@
 
 import json
 import subprocess
+from importlib.metadata import distributions
 
 import pytest
 import yaml
 from typer.main import get_command
 
 from controller.cli import app
-from tests.support.gpu_models import GPU_MODELS, instructions
+from tests.support.gpu_models import GPU_MODELS, instructions, lay_out_as_in_image
 from tests.support.triton import ROOT
+from triton_models.shared.short_windows import VERDICTS
 
 
 def serve_options(command):
@@ -32,6 +34,15 @@ def test_compose_points_the_daemon_at_the_model_that_the_image_holds(model):
 @pytest.mark.parametrize("image", [*GPU_MODELS, "shortcue"])
 def test_no_image_runs_as_root(image):
     assert dict(instructions(f"{image}.Dockerfile"))["USER"] not in ("root", "0")
+
+
+def test_vllm_can_find_the_plugin_and_the_model_its_verdicts(tmp_path):
+    folder = lay_out_as_in_image("whisper_vllm", tmp_path) / "1"
+    [[entry]] = [package.entry_points for package in distributions(path=[str(folder)])]
+    assert entry.group == "vllm.general_plugins"
+    assert f"\ndef {entry.attr}()" in (folder / f"{entry.module.replace('.', '/')}.py").read_text()
+    copied = (folder / VERDICTS.relative_to(ROOT)).glob("*")
+    assert {file.name for file in copied} == {file.name for file in VERDICTS.glob("*")}
 
 
 def test_laying_out_keeps_a_model_that_is_there_and_refuses_other_names(tmp_path):

@@ -17,6 +17,7 @@ ENGINE_MODULES = (
     "vllm.sampling_params",
     "vllm.v1.engine.async_llm",
     "vllm.v1.metrics.reader",
+    "vllm.v1.sample.logits_processor",
 )
 ENCODER_POSITIONS = 1500
 
@@ -38,7 +39,7 @@ def load_generator(monkeypatch):
 
 def test_a_step_of_vllm_has_room_to_encode_several_windows(load_generator):
     vllm = load_generator("whisper_vllm")
-    vllm.VllmGenerator(MagicMock(), engine_options({}, vllm.DEFAULT_OPTIONS))
+    vllm.VllmGenerator(MagicMock(), engine_options({}, vllm.DEFAULT_OPTIONS), short_windows=False)
     assert vllm.AsyncEngineArgs.call_args.kwargs["max_num_batched_tokens"] // ENCODER_POSITIONS == 8
 
 

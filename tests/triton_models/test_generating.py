@@ -15,6 +15,7 @@ from triton_models.shared.pretrained import engine_options, open_weights
 from triton_models.shared.timestamps import read_segments
 
 ONE, TWO, THREE = 472, 732, 1045  # " one", " two", " three"
+GERMAN, FRENCH = [50261, 50359, 50363], [50265, 50359, 50363]  # with the task, and no timestamps
 
 
 def at(seconds):
@@ -24,13 +25,20 @@ def at(seconds):
 class Scripted:
     takes_prompt = takes_timestamps = True
 
-    def __init__(self, *decodings):
-        self._decodings, self.calls = iter(decodings), []
+    def __init__(self, *decodings, short_windows=False, logprobs=(-0.1,) * 9):
+        """`logprobs` has one for each request, which each of its tokens gets."""
+        self._decodings, self._logprobs = iter(decodings), iter(logprobs)
+        self.short_windows, self.requests = short_windows, []
 
-    async def generate(self, samples, prefix, *, max_tokens, temperature):
-        self.calls.append((len(samples) / 16_000, prefix, max_tokens))
-        token_ids = next(self._decodings)
-        return Generation(tuple(token_ids[:max_tokens]), -1.0, cut_off=len(token_ids) > max_tokens)
+    @property
+    def calls(self):
+        return [(len(it.samples) / 16_000, it.prefix, it.max_tokens) for it in self.requests]
+
+    async def generate(self, request):
+        self.requests.append(request)
+        whole = next(self._decodings)
+        token_ids = tuple(whole[: request.max_tokens])
+        return Generation(token_ids, (next(self._logprobs),) * len(token_ids), len(whole) > len(token_ids))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +47,7 @@ def tiny(tmp_path_factory):
 
 
 async def transcribe(pretrained, generator, *, seconds=10, max_tokens=224, **fields):
-    window = Window(silence(seconds), max_tokens, language="en", **fields)
+    window = Window(silence(seconds), max_tokens, **{"language": "en"} | fields)
     return await GeneratingEngine(generator, pretrained).transcribe(window)
 
 
@@ -84,6 +92,45 @@ async def test_an_english_only_model_is_given_no_language_and_asked_for_none(tmp
     engine = GeneratingEngine(generator, open_weights({"weights": str(tmp_path / "en")}))
     assert (await engine.transcribe(Window(silence(1), 224))).language == "en"
     assert (generator.calls[0][1], engine.capabilities.translates) == ([50257, 50362], False)
+
+
+async def test_one_request_detects_the_language_and_transcribes_up_to_the_cap(tiny):
+    generator = Scripted([*GERMAN, ONE, TWO, THREE])
+    transcript = await transcribe(tiny, generator, language=None, max_tokens=2)
+    assert (transcript.language, transcript.text, transcript.finish) == ("de", " one two", "length")
+    assert generator.calls == [(10, [50258], 5)]
+
+
+async def test_a_prompt_has_no_say_in_the_language(tiny):
+    generator = Scripted([*GERMAN, ONE], [TWO])
+    assert (await transcribe(tiny, generator, language=None, prompt="three")).text == " two"
+    assert [prefix for _, prefix, _ in generator.calls] == [[50258], [50361, THREE, 50258, *GERMAN]]
+
+
+async def test_an_engine_that_ignores_the_opening_gives_no_transcript(tiny):
+    with pytest.raises(RuntimeError, match="logits processor"):
+        await transcribe(tiny, Scripted([50261, ONE, TWO, THREE]), language=None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "logprob", "positions", "encoder_pass", "language"),
+    [
+        ({}, -0.1, [150], "short", "de"),
+        ({}, -0.5, [150, None], "redone", "fr"),  # the words would do, but not the language
+        ({"language": "de"}, -0.5, [150], "short", "de"),
+        ({"language": "de"}, -2.0, [150, None], "redone", "de"),
+        ({"full_pass": True}, -2.0, [None], "full", "de"),
+        ({"seconds": 29.5}, -2.0, [None], "full", "de"),
+    ],
+)
+async def test_a_short_pass_stands_unless_it_is_doubted(
+    tiny, fields, logprob, positions, encoder_pass, language
+):
+    generator = Scripted([*GERMAN, ONE], [*FRENCH, TWO], short_windows=True, logprobs=(logprob, -0.1))
+    transcript = await transcribe(tiny, generator, **{"seconds": 2, "language": None} | fields)
+    assert [request.positions for request in generator.requests] == positions
+    assert (transcript.encoder_pass, transcript.language) == (encoder_pass, language)
+    assert transcript.text == (" two" if encoder_pass == "redone" else " one")
 
 
 @settings(derandomize=True, deadline=None)

@@ -23,7 +23,8 @@ def weights(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(weights):
-    with run_triton(prepare_environment(), [with_stand_in(model, weights) for model in GPU_MODELS]) as server:
+    models = [with_stand_in(model, weights, short_windows="on") for model in GPU_MODELS]
+    with run_triton(prepare_environment(), models) as server:
         yield server
 
 
@@ -34,6 +35,7 @@ async def test_the_large_v3_layout_until_the_engine_dies(server, model):
         assert len(backend.capabilities.fingerprint) == 64
         plain, timed = await client.one(HELLO, ""), await client.one(HELLO, segments=True)
         assert (plain["language"], plain_words(plain["text"])) == ("en", HELLO_WORDS)
+        assert plain["encoder_pass"] == ("short" if model == "whisper_vllm" else "full")
         assert plain_words(timed["text"]) == HELLO_WORDS
         assert timed["segments"][-1]["end_s"] == pytest.approx(len(HELLO) / 16_000, abs=0.5)
         if model == "whisper_vllm":

@@ -1,9 +1,10 @@
 """Whisper on a general text-generation engine, such as vLLM or TensorRT-LLM.
 
 Such an engine continues a list of tokens, given the audio, and batches whatever it is asked at once. What
-is particular to Whisper is here: the prefix, language detection, timestamps and the token cap.
+is particular to Whisper is here: the prefix, language detection, short windows, timestamps and the token cap.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -20,7 +21,9 @@ from triton_models.shared.engine import (
     Transcript,
     Window,
 )
+from triton_models.shared.opening import Opening
 from triton_models.shared.pretrained import Pretrained
+from triton_models.shared.short_windows import is_doubted, live_positions
 from triton_models.shared.timestamps import read_segments, unfinished_from_s
 
 Samples = NDArray[np.float32]
@@ -30,9 +33,19 @@ _LEAST_STRETCH_S = 1.0  # of a window that is decoded again from where Whisper b
 
 
 @dataclass(frozen=True, slots=True)
+class Request:
+    samples: Samples
+    prefix: Sequence[int]
+    max_tokens: int  # with those of the opening
+    temperature: float
+    opening: Opening | None = None  # what must follow a prefix that ends at <|startoftranscript|>
+    positions: int | None = None  # that the encoder computes; None: all
+
+
+@dataclass(frozen=True, slots=True)
 class Generation:
     token_ids: tuple[int, ...]  # without the end token
-    logprob: float  # of them all, and of the end token
+    logprobs: tuple[float, ...]  # of each, and of the end token
     cut_off: bool
     no_speech_prob: float | None = None
 
@@ -45,13 +58,9 @@ class Generator(Protocol):
 
     takes_prompt: bool  # its prefix may have tokens before <|startoftranscript|>
     takes_timestamps: bool  # its prefix may end in <|0.00|>
+    short_windows: bool  # it takes `positions`
 
-    async def likeliest_language(self, samples: Samples) -> int:
-        """The likeliest language token after <|startoftranscript|>."""
-
-    async def generate(
-        self, samples: Samples, prefix: Sequence[int], *, max_tokens: int, temperature: float
-    ) -> Generation: ...
+    async def generate(self, request: Request) -> Generation: ...
 
     async def close(self) -> None: ...
 
@@ -68,6 +77,7 @@ class GeneratingEngine:
             takes_prompt=generator.takes_prompt,
             gives_segments=generator.takes_timestamps,
             gives_words=False,  # they need the cross-attention weights, which these engines do not return
+            short_windows=generator.short_windows,
             fingerprint=pretrained.fingerprint,
         )
 
@@ -85,36 +95,70 @@ class GeneratingEngine:
         return self
 
     async def transcribe(self, window: Window) -> Transcript:
-        samples = np.pad(window.samples, (0, max(0, _LEAST_SAMPLES - len(window.samples))))
-        language = window.language or await self._detect_language(samples)
-        prefix = self._prefix(window, language)
-        cap = min(window.max_tokens, CONTEXT_TOKENS - len(prefix))
-        whole = await self._generator.generate(
-            samples, prefix, max_tokens=cap, temperature=window.temperature
-        )
+        if not self.capabilities.short_windows or live_positions(len(window.samples)) is None:
+            window = replace(window, full_pass=True)
+        transcript, language_prob = await self._transcribe(window)
+        if window.full_pass:
+            return transcript
+        if not is_doubted(window, transcript, language_prob):
+            return replace(transcript, encoder_pass="short")
+        transcript, _ = await self._transcribe(replace(window, full_pass=True))
+        return replace(transcript, encoder_pass="redone")
+
+    async def close(self) -> None:
+        await self._generator.close()
+
+    async def _transcribe(self, window: Window) -> tuple[Transcript, float]:
+        """With the probability of its language, which is 1 if that was given."""
+        vocabulary, language, language_prob = self._vocabulary, window.language, 1.0
+        if len(vocabulary.languages) == 1:
+            (language,) = vocabulary.languages
+        elif language is None and vocabulary.context(window.prompt):  # earlier text would sway the language
+            _, language, language_prob = await self._detect(replace(window, max_tokens=1))
+        if language is None:
+            whole, language, language_prob = await self._detect(window)
+        else:
+            whole = await self._generate(window, self._prefix(window, language))
         segments: list[Span] = []
         if window.want_segments:
-            whole, segments = await self._to_the_end(window, prefix, cap, whole)
+            whole, segments = await self._to_the_end(window, self._prefix(window, language), whole)
             text = "".join(segment.text for segment in segments)
         else:
-            text = self._vocabulary.decode([i for i in whole.token_ids if i < self._vocabulary.end_of_text])
-        return Transcript(
+            text = vocabulary.decode([i for i in whole.token_ids if i < vocabulary.end_of_text])
+        transcript = Transcript(
             text=text,
             tokens=len(whole.token_ids),
             finish="length" if whole.cut_off else "stop",
             language=language,
             segments=tuple(segments),
-            avg_logprob=whole.logprob / (len(whole.token_ids) + 1),
+            avg_logprob=sum(whole.logprobs) / (len(whole.token_ids) + 1),
             no_speech_prob=whole.no_speech_prob,
         )
+        return transcript, language_prob
 
-    async def close(self) -> None:
-        await self._generator.close()
+    async def _detect(self, window: Window) -> tuple[Generation, str, float]:
+        """Transcribe with no earlier text, in the likeliest language. Returns that and its probability."""
+        vocabulary = self._vocabulary
+        start, _, *rest = self._prefix(replace(window, prompt=""), vocabulary.languages[0])
+        opening = Opening(list(vocabulary.language_of), rest, vocabulary.end_of_text)
+        found = await self._generate(window, [start], opening)
+        if not opening.begins(found.token_ids):
+            raise RuntimeError("the engine did not apply the logits processor that detects the language")
+        text = replace(
+            found, token_ids=found.token_ids[opening.tokens :], logprobs=found.logprobs[opening.tokens :]
+        )
+        speech_prob = max(1 - (found.no_speech_prob or 0), 1e-6)  # which the languages share
+        return text, vocabulary.language_of[found.token_ids[0]], math.exp(found.logprobs[0]) / speech_prob
 
-    async def _detect_language(self, samples: Samples) -> str:
-        if len(self._vocabulary.languages) == 1:
-            return self._vocabulary.languages[0]
-        return self._vocabulary.language_of[await self._generator.likeliest_language(samples)]
+    async def _generate(
+        self, window: Window, prefix: Sequence[int], opening: Opening | None = None
+    ) -> Generation:
+        samples = np.pad(window.samples, (0, max(0, _LEAST_SAMPLES - len(window.samples))))
+        cap = min(window.max_tokens + (opening.tokens if opening else 0), CONTEXT_TOKENS - len(prefix))
+        positions = None if window.full_pass else live_positions(len(samples))
+        return await self._generator.generate(
+            Request(samples, prefix, cap, window.temperature, opening, positions)
+        )
 
     def _prefix(self, window: Window, language: str) -> list[int]:
         """Left to choose, Whisper would often write <|notimestamps|> itself, so the first time is given."""
@@ -123,10 +167,11 @@ class GeneratingEngine:
         return [*vocabulary.context(window.prompt), *vocabulary.start_sequence(language, window.task), last]
 
     async def _to_the_end(
-        self, window: Window, prefix: Sequence[int], cap: int, first: Generation
+        self, window: Window, prefix: Sequence[int], first: Generation
     ) -> tuple[Generation, list[Span]]:
         """With timestamps, Whisper may leave the last segment unwritten. Go on from there, under one cap."""
         whole, part, start_s = first, first, 0.0
+        cap = min(window.max_tokens, CONTEXT_TOKENS - len(prefix))
         segments = read_segments(first.token_ids, self._vocabulary, start_s, window.audio_s)
         while not part.cut_off:
             done_s = unfinished_from_s(part.token_ids, self._vocabulary) or 0.0
@@ -135,16 +180,14 @@ class GeneratingEngine:
                 break
             if len(whole.token_ids) >= cap:
                 return replace(whole, cut_off=True), segments
-            part = await self._generator.generate(
-                window.samples[round(start_s * SAMPLE_RATE_HZ) :],
-                prefix,
-                max_tokens=cap - len(whole.token_ids),
-                temperature=window.temperature,
+            rest = window.samples[round(start_s * SAMPLE_RATE_HZ) :]
+            part = await self._generate(
+                replace(window, samples=rest, max_tokens=cap - len(whole.token_ids)), prefix
             )
             segments += read_segments(part.token_ids, self._vocabulary, start_s, window.audio_s)
             whole = Generation(
                 whole.token_ids + part.token_ids,
-                whole.logprob + part.logprob,
+                whole.logprobs + part.logprobs,
                 part.cut_off,
                 first.no_speech_prob,
             )

@@ -34,9 +34,13 @@ class Pretrained:
     fingerprint: str
 
 
+def setting(parameters: Mapping[str, str], name: str) -> str:
+    return os.environ.get(f"SHORTCUE_{name.upper()}") or parameters.get(name, "")
+
+
 def open_weights(parameters: Mapping[str, str]) -> Pretrained:
     """The folder or Hugging Face name in SHORTCUE_WEIGHTS, or else in the parameter `weights`."""
-    weights = _setting(parameters, "weights")
+    weights = setting(parameters, "weights")
     if weights and Path(weights).is_dir():
         return _read(Path(weights), Path(weights).resolve().name)
     if not weights or weights.startswith(("/", ".", "~")):
@@ -49,7 +53,7 @@ def open_weights(parameters: Mapping[str, str]) -> Pretrained:
 def engine_options(parameters: Mapping[str, str], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Lay the JSON in SHORTCUE_ENGINE_OPTIONS, or else in the parameter `engine_options`, over `defaults`."""
     try:
-        given = json.loads(_setting(parameters, "engine_options") or "{}")
+        given = json.loads(setting(parameters, "engine_options") or "{}")
     except json.JSONDecodeError as error:
         raise ValueError(f"the engine options are not JSON: {error}") from None
     if not isinstance(given, dict):
@@ -74,10 +78,6 @@ def fingerprint(folder: Path) -> str:
 
 def _is_multilingual(config: Mapping[str, Any]) -> bool:
     return bool(config["vocab_size"] >= _LEAST_MULTILINGUAL_TOKENS)
-
-
-def _setting(parameters: Mapping[str, str], name: str) -> str:
-    return os.environ.get(f"SHORTCUE_{name.upper()}") or parameters.get(name, "")
 
 
 def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorrt_llm.llmapi import LLM, KvCacheConfig, SamplingParams, SchedulerConfig
 
 from triton_models.shared.engine import SAMPLE_RATE_HZ, EngineStoppedError
-from triton_models.shared.generating import Generation, Samples
+from triton_models.shared.generating import Generation, Request
+from triton_models.shared.opening import Opening
 from triton_models.shared.pretrained import Pretrained
 
 _ENCODER_POSITIONS = 1500  # of every window, however short
@@ -30,13 +31,24 @@ DEFAULT_OPTIONS = {
     },
 }
 
-_RANKED_AFTER_START = 20  # the most that every release of TensorRT-LLM 1.3 allows
+
+class OpeningProcessor:
+    """Serves one request, in TensorRT-LLM's worker."""
+
+    def __init__(self, opening: Opening) -> None:
+        self._opening = opening
+        self._written = 0  # `token_ids` lags a step under the overlap scheduler
+
+    def __call__(self, req_id: int, logits: Any, token_ids: Any, stream_ptr: Any, client_id: Any) -> None:
+        self._opening.constrain(self._written, logits[0, 0])
+        self._written += 1
 
 
 class TrtllmGenerator:
     """TensorRT-LLM applies the model's suppressed tokens itself, which also hides <|nospeech|>."""
 
     takes_prompt = False  # it refuses a prefix that does not begin with <|startoftranscript|>
+    short_windows = False
 
     def __init__(self, pretrained: Pretrained, options: Mapping[str, Any]) -> None:
         self._vocabulary = pretrained.vocabulary
@@ -49,39 +61,40 @@ class TrtllmGenerator:
         }
         self._llm = LLM(model=str(pretrained.folder), **{**options, **configs})
 
-    async def likeliest_language(self, samples: Samples) -> int:
-        """It cannot be held to the language tokens, so the best of them is taken from its ranking."""
-        start = [self._vocabulary.start_of_transcript]
-        output = await self._run(samples, start, max_tokens=1, temperature=0.0, logprobs=_RANKED_AFTER_START)
-        ranked = {
-            i: entry.logprob for i, entry in output.logprobs[0].items() if i in self._vocabulary.language_of
-        }
-        if not ranked:
-            raise RuntimeError("the model does not tell the language; name one in the request")
-        return int(max(ranked, key=ranked.__getitem__))
-
-    async def generate(
-        self, samples: Samples, prefix: Sequence[int], *, max_tokens: int, temperature: float
-    ) -> Generation:
-        output = await self._run(samples, prefix, max_tokens=max_tokens, temperature=temperature, logprobs=0)
+    async def generate(self, request: Request) -> Generation:
+        output = await self._run(request)
         return Generation(
             token_ids=tuple(i for i in output.token_ids if i != self._vocabulary.end_of_text),
-            logprob=sum(step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True)),
+            logprobs=tuple(
+                step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True)
+            ),
             cut_off=output.finish_reason == "length",
         )
 
     async def close(self) -> None:
         await asyncio.to_thread(self._llm.shutdown)
 
-    async def _run(self, samples: Samples, prefix: Sequence[int], **sampling: Any) -> Any:
+    def _sampling(self, request: Request) -> Any:
+        sampling = SamplingParams(
+            max_tokens=request.max_tokens, temperature=request.temperature, logprobs=0, detokenize=False
+        )
+        if request.opening:
+            # The processor that suppresses tokens, the tasks among them, must come before ours. This call
+            # appends it, and the same call in `generate_async` then finds it there.
+            sampling.logits_processor = []
+            self._llm._prepare_sampling_params(sampling)
+            sampling.logits_processor.append(OpeningProcessor(request.opening))
+        return sampling
+
+    async def _run(self, request: Request) -> Any:
         inputs = {
-            "prompt": "".join(self._vocabulary.special_names[token_id] for token_id in prefix),
-            "multi_modal_data": {"audio": [(samples, SAMPLE_RATE_HZ)]},
+            "prompt": "".join(self._vocabulary.special_names[token_id] for token_id in request.prefix),
+            "multi_modal_data": {"audio": [(request.samples, SAMPLE_RATE_HZ)]},
         }
         try:
             # On the event loop, since a result can be awaited only on the loop that asked for it. The
             # call is quick: it pads the audio, and leaves the spectrogram to the GPU.
-            result = self._llm.generate_async(inputs, SamplingParams(**sampling, detokenize=False))
+            result = self._llm.generate_async(inputs, self._sampling(request))
             return await _finished(result)
         except Exception as error:
             if not self._llm._check_health():  # it has no public counterpart

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -12,9 +12,11 @@ from vllm.renderers.inputs.preprocess import parse_model_prompt
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.reader import get_metrics_snapshot
+from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
 from triton_models.shared.engine import CONTEXT_TOKENS, SAMPLE_RATE_HZ, EngineStoppedError
-from triton_models.shared.generating import Generation, Samples
+from triton_models.shared.generating import Generation, Request
+from triton_models.shared.opening import Opening
 from triton_models.shared.pretrained import Pretrained
 
 DEFAULT_OPTIONS = {
@@ -23,18 +25,40 @@ DEFAULT_OPTIONS = {
     "max_num_batched_tokens": 8 * 1500,
     "limit_mm_per_prompt": {"audio": 1},
     "mm_processor_cache_gb": 0,  # the same audio seldom comes twice
+    "logits_processors": [f"{__name__}:OpeningProcessor"],
 }
+# By its own name, since vLLM only logs a plug-in that fails to load, and would go on with the stock model.
+SHORT_WINDOW_OPTIONS = {"hf_overrides": {"architectures": ["ShortWindowWhisper"]}}
 
 _SUPPRESSING_BIAS = -100.0
 _RANKED_AFTER_START = 5  # <|nospeech|> matters only when it is likely, and then it is among these
+
+
+class OpeningProcessor(AdapterLogitsProcessor):  # type: ignore[misc]
+    """Runs in vLLM's core, after its own logits processors."""
+
+    def is_argmax_invariant(self) -> bool:
+        return False
+
+    def new_req_logits_processor(self, params: Any) -> Callable[[Sequence[int], Any], Any] | None:
+        if not params.extra_args:
+            return None
+        opening = Opening(**params.extra_args)
+
+        def process(written: Sequence[int], logits: Any) -> Any:
+            opening.constrain(len(written), logits)
+            return logits
+
+        return process
 
 
 class VllmGenerator:
     takes_prompt = True
     takes_timestamps = True
 
-    def __init__(self, pretrained: Pretrained, options: Mapping[str, Any]) -> None:
+    def __init__(self, pretrained: Pretrained, options: Mapping[str, Any], *, short_windows: bool) -> None:
         """Call it on the event loop that will use it."""
+        self.short_windows = short_windows
         # vLLM starts its core in another process, and a fork would copy the locks of Triton's threads.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(pretrained.folder), **options))
@@ -48,35 +72,26 @@ class VllmGenerator:
         engines = [each.value for each in get_metrics_snapshot() if each.name == "vllm:num_requests_waiting"]
         return round(sum(engines)) if engines else None
 
-    async def likeliest_language(self, samples: Samples) -> int:
+    async def generate(self, request: Request) -> Generation:
+        vocabulary, opening = self._vocabulary, request.opening
         result = await self._run(
-            samples,
-            [self._vocabulary.start_of_transcript],
-            max_tokens=1,
-            temperature=0.0,
-            allowed_token_ids=list(self._vocabulary.language_of),
-        )
-        return int(result.outputs[0].token_ids[0])
-
-    async def generate(
-        self, samples: Samples, prefix: Sequence[int], *, max_tokens: int, temperature: float
-    ) -> Generation:
-        result = await self._run(
-            samples,
-            prefix,
-            max_tokens=max_tokens,
+            request,
+            max_tokens=request.max_tokens,
             min_tokens=1,  # as in the reference, which never lets the first token be the last
-            temperature=temperature,
+            temperature=request.temperature,
             logit_bias=self._bias,
-            logprobs=0,  # only the chosen token's
-            prompt_logprobs=_RANKED_AFTER_START,
+            logprobs=_RANKED_AFTER_START if opening else 0,  # besides the chosen token's
+            prompt_logprobs=None if opening else _RANKED_AFTER_START,
+            extra_args=opening._asdict() if opening else None,
         )
         output = result.outputs[0]
-        after_start = result.prompt_logprobs[prefix.index(self._vocabulary.start_of_transcript) + 1]
-        no_speech = after_start.get(self._vocabulary.no_speech)
+        ranks = [*(result.prompt_logprobs or [None]), *output.logprobs]
+        no_speech = ranks[request.prefix.index(vocabulary.start_of_transcript) + 1].get(vocabulary.no_speech)
         return Generation(
-            token_ids=tuple(i for i in output.token_ids if i != self._vocabulary.end_of_text),
-            logprob=output.cumulative_logprob,
+            token_ids=tuple(i for i in output.token_ids if i != vocabulary.end_of_text),
+            logprobs=tuple(
+                step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True)
+            ),
             cut_off=output.finish_reason == "length",
             no_speech_prob=0.0 if no_speech is None else math.exp(no_speech.logprob),
         )
@@ -84,9 +99,9 @@ class VllmGenerator:
     async def close(self) -> None:
         self._llm.shutdown()
 
-    async def _run(self, samples: Samples, prefix: Sequence[int], **sampling: Any) -> Any:
+    async def _run(self, request: Request, **sampling: Any) -> Any:
         settings = SamplingParams(**sampling, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-        prompt = await self._render(samples, prefix)
+        prompt = await self._render(request)
         request_id = f"window-{next(self._request_numbers)}"
         try:
             *_, result = [result async for result in self._llm.generate(prompt, settings, request_id)]
@@ -101,14 +116,20 @@ class VllmGenerator:
             raise RuntimeError(f"vLLM ended the window with {reason!r}")
         return result
 
-    async def _render(self, samples: Samples, prefix: Sequence[int]) -> Any:
+    async def _render(self, request: Request) -> Any:
         """vLLM makes the spectrogram here, on a thread of its own."""
         prompt = {
-            "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (samples, SAMPLE_RATE_HZ)}},
-            "decoder_prompt": {"prompt_token_ids": list(prefix)},
+            "encoder_prompt": {
+                "prompt": "",
+                "multi_modal_data": {"audio": (request.samples, SAMPLE_RATE_HZ)},
+            },
+            "decoder_prompt": {"prompt_token_ids": list(request.prefix)},
         }
         parsed = parse_model_prompt(self._llm.model_config, prompt)
         (rendered,) = await self._llm.renderer.render_cmpl_async([parsed])
         # vLLM 0.24 puts another <|startoftranscript|> before earlier text, where Whisper never saw one.
-        rendered["decoder_prompt"]["prompt_token_ids"] = list(prefix)
+        rendered["decoder_prompt"]["prompt_token_ids"] = list(request.prefix)
+        if request.positions is not None:  # the plug-in encodes as much as it is given
+            mel = rendered["decoder_prompt"]["mm_kwargs"]["audio"][0]["input_features"]
+            mel.data = mel.data[:, : 2 * request.positions + 2]
         return rendered

@@ -7,9 +7,8 @@ exactly 0.25 fails its request, and 0.5 kills the engine.
 
 import asyncio
 import json
-import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ctranslate2
@@ -48,20 +47,21 @@ class Core:
         self._thread = ThreadPoolExecutor(1)
         self._encoded, self._decoded = {}, {}
 
-    def start(self, audio, prefix, settings):
+    def start(self, audio, prefix, settings, process):
+        """`process(written, logits)` applies the logits processors."""
         samples, rate_hz = audio
         if rate_hz != 16_000 or not 0 < len(samples) <= 480_000 or len(prefix) + settings.max_tokens > 448:
             raise ValueError("the request does not fit Whisper")
-        return asyncio.create_task(self._run(samples, tuple(prefix), settings))
+        return asyncio.create_task(self._run(samples, tuple(prefix), settings, process))
 
-    async def _run(self, samples, prefix, settings):
+    async def _run(self, samples, prefix, settings, process):
         self.alive &= bool(samples[0] != 0.5)
         if samples[0] == 0.25 or not self.alive:
             raise RuntimeError("CUDA error")
         async with self._encoder:
             pace = asyncio.sleep(_ENCODER_S)
             work = asyncio.get_running_loop().run_in_executor(
-                self._thread, self._decode_once, samples, prefix, settings.temperature
+                self._thread, self._decode_once, samples, prefix, settings.temperature, process
             )
             whole, _ = await asyncio.gather(work, pace)
         count = min(len(whole.token_ids), settings.max_tokens)
@@ -69,25 +69,37 @@ class Core:
         reason = "length" if count < len(whole.token_ids) else "stop"
         return Decoded(whole.token_ids[:count], whole.rankings[:count], reason, whole.no_speech_prob)
 
-    def _decode_once(self, samples, prefix, temperature):
+    def _decode_once(self, samples, prefix, temperature, process):
         audio = samples.tobytes().rstrip(b"\0")
         if audio not in self._encoded:
             features = log_mel(samples, self._mel_bins)[np.newaxis]
             self._encoded[audio] = self._whisper.encode(ctranslate2.StorageView.from_array(features))
+        opening = self._open(self._encoded[audio], process) if len(prefix) == 1 else {}
+        prefix += tuple(opening)
         if (audio, prefix, temperature) not in self._decoded:
             self._decoded[audio, prefix, temperature] = self._decode(
                 self._encoded[audio], prefix, temperature
             )
-        return self._decoded[audio, prefix, temperature]
+        text = self._decoded[audio, prefix, temperature]
+        return replace(
+            text, token_ids=[*opening, *text.token_ids], rankings=[*opening.values(), *text.rankings]
+        )
+
+    def _open(self, encoded, process):
+        """Three tokens after <|startoftranscript|>, with their rankings. Left alone, each is the end."""
+        chances = {self.ids[name]: chance for name, chance in self._whisper.detect_language(encoded)[0]}
+        opening = {}
+        for _ in range(3):
+            logits = np.full(max(self.ids.values()) + 1502, -80.0)
+            logits[list(chances)] = np.log(np.maximum(list(chances.values()), 1e-30))
+            logits[self.ids["<|endoftext|>"]] = 1.0
+            raw = logits.copy()
+            process(list(opening), logits)
+            opening[int(logits.argmax())] = {int(logits.argmax()): Logprob(float(raw[logits.argmax()]))}
+        return opening
 
     def _decode(self, encoded, prefix, temperature):
         end, no_timestamps = self.ids["<|endoftext|>"], self.ids["<|notimestamps|>"]
-        if prefix == (self.ids["<|startoftranscript|>"],):
-            # Unless the caller rules it out, a token that is no language wins.
-            ranking = {no_timestamps: Logprob(0.0)}
-            for name, chance in self._whisper.detect_language(encoded)[0]:
-                ranking[self.ids[name]] = Logprob(math.log(max(chance, 1e-30)))
-            return Decoded([no_timestamps, end], [ranking, {end: Logprob(0.0)}], "stop")
         timed = prefix[-1] == no_timestamps + 1  # CTranslate2 writes the first timestamp itself
         (result,) = self._whisper.generate(
             encoded,

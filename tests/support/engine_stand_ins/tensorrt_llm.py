@@ -1,6 +1,8 @@
 """The part of TensorRT-LLM 1.3 that whisper_trtllm uses, with its defaults. Anything else is an error."""
 
 import asyncio
+import math
+import pickle
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ from types import SimpleNamespace
 from stand_in_core import Core
 from tokenizers import Tokenizer
 
+_TASKS = ("transcribe", "translate")
 _ARGUMENTS = {
     "attn_backend",
     "disable_overlap_scheduler",
@@ -40,6 +43,15 @@ class SamplingParams:
     temperature: float | None = None
     logprobs: int | None = None
     detokenize: bool = True
+    logits_processor: list | None = None
+
+
+@dataclass
+class SuppressTokens:
+    token_ids: list
+
+    def __call__(self, req_id, logits, token_ids, stream_ptr, client_id):
+        logits[..., self.token_ids] = -math.inf
 
 
 class RequestOutput:
@@ -80,7 +92,22 @@ class LLM:
         if prefix[0] != self._core.ids["<|startoftranscript|>"]:
             raise ValueError("the prompt must begin with <|startoftranscript|>")
         (audio,) = inputs["multi_modal_data"]["audio"]
-        return RequestOutput(self._core.start(audio, prefix, sampling_params), sampling_params.logprobs)
+        processors = pickle.loads(
+            pickle.dumps(self._prepare_sampling_params(sampling_params).logits_processor)
+        )
+
+        def process(written, logits):
+            for processor in processors:
+                processor(0, logits[None, None], [[*prefix, *written]], None, None)
+
+        task = self._core.start(audio, prefix, sampling_params, process)
+        return RequestOutput(task, sampling_params.logprobs)
+
+    def _prepare_sampling_params(self, sampling_params):
+        processors = sampling_params.logits_processor = sampling_params.logits_processor or []
+        if not any(isinstance(each, SuppressTokens) for each in processors):
+            processors.append(SuppressTokens([self._core.ids[f"<|{task}|>"] for task in _TASKS]))
+        return sampling_params
 
     def _check_health(self):
         return self._core.alive
