@@ -36,6 +36,7 @@ with atheris.instrument_imports(include=["controller"], enable_loader_override=F
     from controller.service.errors import InvalidRequestError
     from controller.service.intake import Intake, Lease
     from controller.service.live_policy import LivePolicy
+    from controller.service.models import Models
     from controller.traces.format import HEADER
     from controller.traces.reading import read_arrivals, read_durations
 from tests.support.fake_backend import FakeBackend
@@ -48,7 +49,7 @@ MAX_DURATION_S = 120
 RUNNER = asyncio.Runner()
 POOLS = DecodePools(threads=1)
 POLICY = load_policy(None)
-INTAKE = Intake(LivePolicy(POLICY), Dispatcher(POLICY.settings(), [FakeBackend()]))
+INTAKE = Intake(LivePolicy(POLICY), Models(POLICY, [Dispatcher(POLICY.settings(), [FakeBackend()])]))
 
 
 class Target(NamedTuple):

@@ -22,7 +22,7 @@ from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 from aiohttp.typedefs import Handler
 
-from controller.api.exchange import Problem, is_kserve
+from controller.api.exchange import Problem, is_kserve, record_of
 from controller.core.request import Outcome
 from controller.service.errors import RequestError
 from controller.service.events import Draining
@@ -98,7 +98,7 @@ class Runner(web.AppRunner):
         app.on_response_prepare.append(self._end_keep_alive)
         super().__init__(app, shutdown_timeout=shutdown_timeout, handler_cancellation=True)
         self.policy = services.policy
-        self._dispatcher = services.dispatcher
+        self._models = services.models
         self.idle: dict[_Connection, asyncio.TimerHandle] = {}  # the longest idle first
         self._listeners: dict[socket.socket, asyncio.Task[None]] = {}
         self._spares: list[socket.socket] = []
@@ -113,7 +113,7 @@ class Runner(web.AppRunner):
         listening = self.app[LISTENING]
         context = _renewing_context(listening.tls) if listening.tls else None
         if listening.passed:
-            self._dispatcher.events.subscribe(Draining, self._leave_to_successor)
+            self._models.events.subscribe(Draining, self._leave_to_successor)
         for listener in listening.passed or await _bind(listening):
             listener.setblocking(False)
             listener.listen(_BACKLOG)
@@ -129,7 +129,7 @@ class Runner(web.AppRunner):
     async def cleanup(self) -> None:
         for body in self._bodies:
             if not body.is_eof():  # its client gets a 503 instead of a broken connection
-                body.set_exception(self._dispatcher.unready())
+                body.set_exception(self._models.unready())
         while self._listeners:
             listener, accepting = self._listeners.popitem()
             accepting.cancel()
@@ -158,18 +158,18 @@ class Runner(web.AppRunner):
         if _is_overloaded(request) and (request.path.startswith("/v1/") or is_kserve(request)):
             message = f"The server is near its limit of {descriptor_limit():,} open files (ulimit -n)."
             raise RequestError(Outcome.REJECTED, message, retry_after_s=1.0, code="too_many_connections")
-        if self._dispatcher.draining or not request.body_exists:
+        if self._models.draining or not request.body_exists:
             return await handler(request)
         self._bodies.add(request.content)
         try:
-            with self._dispatcher.holding_drain():  # an upload is not in the queue yet
+            with self._models.holding_drain(record_of(request)):  # an upload is not in the queue yet
                 return await handler(request)
         finally:
             self._bodies.discard(request.content)
 
     async def _end_keep_alive(self, request: web.Request, response: web.StreamResponse) -> None:
         """A balancer chooses a server for each connection, so a retry must come on a new one."""
-        is_leaving = self._dispatcher.draining and response.status != HTTPStatus.SWITCHING_PROTOCOLS
+        is_leaving = self._models.draining and response.status != HTTPStatus.SWITCHING_PROTOCOLS
         if is_leaving or _is_overloaded(request):
             response.force_close()
             response.headers["Connection"] = "close"

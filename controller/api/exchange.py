@@ -5,6 +5,7 @@ import logging
 import math
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from urllib.parse import quote
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -12,6 +13,7 @@ from aiohttp.typedefs import Handler
 from controller.core.request import Attributes, Outcome, Task
 from controller.service.access import UnknownCallerError
 from controller.service.errors import QUOTA_EXCEEDED, InvalidRequestError, RequestError
+from controller.service.models import MODEL_HEADER
 from controller.service.record import Frontend, RequestRecord, Stage, request_id, trace_headers_in
 from controller.service.services import Services
 
@@ -121,6 +123,11 @@ def record_of(request: web.Request) -> RequestRecord:
     return request[_RECORD]
 
 
+def header_value(name: str) -> str:
+    """A server's name for its model may be any text."""
+    return quote(name, safe="/:@+", errors="replace")
+
+
 def _is_upload(request: web.Request, record: RequestRecord) -> bool:
     return record.frontend is Frontend.HTTP and record.route in request.app[AUDIO_ROUTES]
 
@@ -138,10 +145,10 @@ def install(app: web.Application, services: Services) -> None:
             has_failed = record.code is not None and record.outcome is not Outcome.COMPLETED
             # A socket that did open has a record for each of its utterances.
             if _is_upload(request, record) or (is_socket and has_failed):
-                services.dispatcher.end(record)
+                services.models.end(record)
             else:
                 changes = request.method in (hdrs.METH_POST, hdrs.METH_DELETE)
-                services.dispatcher.bypass(record, is_poll=not (is_socket or has_failed or changes))
+                services.models.bypass(record, is_poll=not (is_socket or has_failed or changes))
 
     app[AUDIO_ROUTES] = {}
     app.middlewares.append(account)
@@ -169,6 +176,8 @@ async def _answer(request: web.Request, handler: Handler, record: RequestRecord)
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     record = record_of(request)
     response.headers["x-request-id"] = record.id
+    if record.model:
+        response.headers[MODEL_HEADER] = header_value(record.model)
     if record.retries:
         response.headers["x-shortcue-retries"] = str(record.retries)
     if record.short_passes or record.redone_passes:

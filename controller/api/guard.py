@@ -16,6 +16,7 @@ from controller.api.connections import LISTENING
 from controller.api.exchange import is_kserve, record_of
 from controller.api.realtime import client_secrets
 from controller.policy.access import ANY, Right
+from controller.service.access import allows_overflow
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.record import Frontend
 from controller.service.services import Services
@@ -61,6 +62,7 @@ def install(app: web.Application, services: Services) -> None:
             caller, record = authenticator.identify(credentials, _right_for(request)), record_of(request)
             is_live = record.frontend is Frontend.WEBSOCKET
             record.attributes = caller.attributes(record.attributes, live=is_live)
+            record.may_overflow = allows_overflow(request.headers) and allows_overflow(credentials)
         try:
             return await handler(request)
         except RequestError as error:

@@ -16,8 +16,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from controller.api.exchange import fail, record_of
 from controller.service.access import UnknownCallerError
-from controller.service.dispatcher import Dispatcher
 from controller.service.errors import InvalidRequestError
+from controller.service.models import Models
 from controller.telemetry.explain import MISSES_KEPT, REQUESTS_KEPT
 from controller.telemetry.metrics.collector import Metrics
 from controller.telemetry.status import Status
@@ -28,15 +28,13 @@ _KEY_REFUSALS = ("invalid_api_key", "permission_denied")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
-def install_monitoring(
-    app: web.Application, dispatcher: Dispatcher, metrics: Metrics, status: Status
-) -> None:
+def install_monitoring(app: web.Application, models: Models, metrics: Metrics, status: Status) -> None:
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def ready(_: web.Request) -> web.Response:
-        if not dispatcher.ready:
-            raise dispatcher.unready()
+        if not models.ready:
+            raise models.unready()
         return web.Response(text="ok\n")
 
     async def scrape(_: web.Request) -> web.Response:
@@ -45,7 +43,7 @@ def install_monitoring(
 
     async def report(request: web.Request) -> web.Response:
         history_s = _history_s(request.query["history"]) if "history" in request.query else None
-        return _json_response(status.report(history_s))
+        return _json_response(status.report(models.choose(request.query.get("model")), history_s))
 
     async def explain(request: web.Request) -> web.Response:
         if not (request_id := request.query.get("id", "").strip()):

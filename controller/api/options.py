@@ -1,46 +1,21 @@
 """What more than one protocol says in the same words: a model, languages, a prompt, log-probabilities."""
 
-import re
 from collections.abc import Iterable
 
 from controller.languages import parse_language
-from controller.service.errors import InvalidRequestError, RequestError
+from controller.service.errors import InvalidRequestError
+from controller.service.record import RequestRecord
 from controller.service.segments import TimedSegment
 from controller.service.services import Services
 
-_DATE = re.compile(r"-\d{4}-\d\d-\d\d$")
 _MAX_LANGUAGES = 8  # a window may be sent once in each
 
 
-def undated(model: str | None) -> str:
-    """OpenAI names a model's snapshots by date, as in gpt-4o-mini-transcribe-2025-12-15."""
-    return _DATE.sub("", model or "")
-
-
-def model_names(services: Services) -> list[str]:
-    dispatcher = services.dispatcher
-    try:
-        weights = dispatcher.capabilities.weights
-    except RequestError:  # no backend has been up yet
-        weights = ""
-    names = dict.fromkeys([weights, dispatcher.model, *services.policy.current.api.aliases])
-    return [name for name in names if name not in ("", "*")]
-
-
-def check_model(services: Services, name: str | None) -> None:
-    aliases = services.policy.current.api.aliases
-    if name is None or name in aliases or undated(name) in aliases or "*" in aliases:
-        return
-    _ = services.dispatcher.capabilities  # until a backend has named its model, the answer is 503
-    names = model_names(services)
-    if name.casefold() not in map(str.casefold, names):
-        raise InvalidRequestError(
-            f"The model {name[:100]!r} is not served here. Use one of {', '.join(names)}, "
-            "or have the operator add it to api.aliases.",
-            param="model",
-            code="model_not_found",
-            status=404,
-        )
+def choose_model(services: Services, name: str | None, record: RequestRecord) -> str:
+    """Note in the record which model it asks for, and return that one's name in the policy."""
+    chosen = services.models.choose(name, record.stages.started_s)
+    record.ask_for(chosen.name, chosen.public_name)
+    return chosen.name
 
 
 def language_of(name: str | None, param: str) -> str | None:

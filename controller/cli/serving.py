@@ -15,21 +15,15 @@ from dataclasses import dataclass, replace
 from controller.api.connections import passed_sockets
 from controller.audio.processes import reuse_freed_buffers
 from controller.backends.backend import AddressError, UnsuitableModelError
-from controller.backends.embedded import (
-    DEFAULT_WEIGHTS,
-    EmbeddedTriton,
-    EmbeddedTritonError,
-    Tuning,
-    embedded_whisper,
-)
-from controller.backends.server import KINDS, Server, distinct_servers
+from controller.backends.embedded import EmbeddedTritonError, Tuning
+from controller.backends.server import KINDS
 from controller.cli.exits import ExitCode, fail, failing_on
 from controller.daemon import Daemon, running_daemon, running_tasks
 from controller.folders import state_folder
 from controller.jobs.service import FolderError
-from controller.policy import PolicyError, find_policy, load_policy
-from controller.service.discovery import Discovery
+from controller.policy import Policy, PolicyError, find_policy, load_policy
 from controller.service.live_policy import FileWatch, watch_certificates, watch_policy
+from controller.service.sources import Embedded, Flags
 from controller.telemetry.log import REQUEST_LOGGER, relay
 from controller.telemetry.tracing import TracingError, otlp_protocol
 from controller.tls import Tls, TlsError, TlsFiles
@@ -42,7 +36,7 @@ _EMBEDDED_CHECK_S = 1.0
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServeOptions:
     policy: str | None
-    addresses: Mapping[str, Sequence[str]]  # by kind of backend; with none, a Triton is embedded
+    addresses: Mapping[str, Sequence[str]]  # by kind of backend
     model: str | None
     host: str
     port: int
@@ -63,17 +57,16 @@ def run(options: ServeOptions) -> None:
     ):
         process = _Process(options)
         with ExitStack() as stack, suppress(KeyboardInterrupt):
-            embedded = None if options.addresses else process.embed_triton(stack)
+            process.embed_tritons(stack)
             # After the downloads, whose progress needs the terminal, and until the last error is written.
             logs.enter_context(relay.running())
             with asyncio.Runner(loop_factory=_new_loop) as runner:
-                runner.run(process.serve(embedded))
+                runner.run(process.serve())
 
 
 class _Process:
     def __init__(self, options: ServeOptions) -> None:
         """Checks all that it was given, before a model is downloaded and loaded and not minutes after."""
-        _check_combination(options)
         otlp_protocol()
         try:
             self._passed = passed_sockets()
@@ -83,36 +76,37 @@ class _Process:
             options = replace(options, host=self._passed[0].getsockname()[0], port=0)
         self._options = options
         self._policy = load_policy(options.policy)
+        _check_combination(options, self._policy)
         file = None if options.policy is None else find_policy(options.policy)
         self._policy_file = file if file and file.is_file() else None  # a pipe cannot be read again
         self._keys = self._policy.access.read_keys(str(file))
         self._api_tls = Tls(options.api_tls, server=True) if options.api_tls.paths() else None
         self._backend_tls = Tls(options.backend_tls, server=False) if options.backend_tls.paths() else None
         max_tokens = self._policy.backend.max_tokens
-        self._servers = distinct_servers(options.addresses, options.model, max_tokens, self._backend_tls)
+        self._flags = Flags(options.addresses, options.model, options.tuning, self._backend_tls, max_tokens)
+        self._sources = self._flags.sources(self._policy)
+        self._embedded = [source for source in self._sources.values() if isinstance(source, Embedded)]
         if options.grpc_port is not None:
             _check_port(options.host, options.grpc_port, "--grpc-port")
         _check_port(options.host, options.port, "--port")
 
-    def embed_triton(self, stack: ExitStack) -> EmbeddedTriton:
-        weights, tuning = self._options.model or DEFAULT_WEIGHTS, self._options.tuning
-        shared = self._policy.grpc.allow_shared_memory
-        embedded = stack.enter_context(embedded_whisper(weights, tuning=tuning, allow_shared_memory=shared))
-        self._servers = [Server("triton", embedded.address, embedded.model, self._policy.backend.max_tokens)]
-        return embedded
+    def embed_tritons(self, stack: ExitStack) -> None:
+        for source in self._embedded:
+            stack.callback(source.close)
+            source.start()
 
-    async def serve(self, embedded: EmbeddedTriton | None) -> None:
+    async def serve(self) -> None:
         options, loop, signalled = self._options, asyncio.get_running_loop(), asyncio.Event()
         if sys.platform != "win32":
             for number in (signal.SIGINT, signal.SIGTERM):
                 loop.add_signal_handler(number, signalled.set)
-        discovery = Discovery(self._servers)
         async with running_daemon(
             self._policy,
-            await discovery.first_backends(),
+            self._sources,
             options.host,
             options.port,
             state_folder(),
+            sources=self._flags.sources,
             grpc_port=options.grpc_port,
             tls=self._api_tls,
             keys=self._keys,
@@ -125,24 +119,25 @@ class _Process:
             ]
             if sys.platform != "win32":
                 loop.add_signal_handler(signal.SIGHUP, _reload, watches)
-            following = discovery.follow(daemon.dispatcher.fleet)
-            async with running_tasks(following, *(watch.watch() for watch in watches)):
+            async with running_tasks(*(watch.watch() for watch in watches)):
                 _announce(daemon, options)
-                await _until_signalled(signalled, embedded)
+                await _until_signalled(signalled, [each for each in self._embedded if not each.restarts])
                 await _drain(daemon, options.drain_s, signalled)
 
 
-def _check_combination(options: ServeOptions) -> None:
+def _check_combination(options: ServeOptions, policy: Policy) -> None:
     remote_options = " or ".join(f"--{kind}" for kind in KINDS)
     if options.grpc_port is not None and (other := options.addresses.keys() - {"triton"}):
         fail(f"--grpc-port passes calls on to Triton, so it cannot be used with --{min(other)}.")
+    if options.grpc_port is not None and policy.models and all(model.openai for model in policy.models):
+        fail("--grpc-port passes calls on to Triton, and none of the policy's models is on one.")
     if options.grpc_port == options.port != 0:
         fail(f"--grpc-port and --port are both {options.port}. Give each its own.")
     if options.api_tls.paths() and not options.api_tls.cert:
         fail("--tls-key and --tls-client-ca need --tls-cert.")
     if options.backend_tls.key and not options.backend_tls.cert:
         fail("--backend-key needs --backend-cert.")
-    if options.backend_tls.paths() and not options.addresses:
+    if options.backend_tls.paths() and not (options.addresses or policy.models):
         fail(f"--backend-ca and --backend-cert need {remote_options}.")
     if options.tuning != Tuning() and options.addresses:
         fail(
@@ -197,9 +192,9 @@ def _announce(daemon: Daemon, options: ServeOptions) -> None:
         log.info("taking Triton's gRPC clients on %s", daemon.grpc_address)
 
 
-async def _until_signalled(signalled: asyncio.Event, embedded: EmbeddedTriton | None) -> None:
+async def _until_signalled(signalled: asyncio.Event, essential: Sequence[Embedded]) -> None:
     while not signalled.is_set():
-        if embedded and (cause := embedded.failure()):
+        if cause := next(filter(None, (each.failure() for each in essential)), None):
             raise EmbeddedTritonError(f"The embedded Triton stopped: {cause}")
         with suppress(TimeoutError):
             await asyncio.wait_for(signalled.wait(), _EMBEDDED_CHECK_S)
@@ -208,7 +203,10 @@ async def _until_signalled(signalled: asyncio.Event, embedded: EmbeddedTriton | 
 async def _drain(daemon: Daemon, drain_s: float, signalled: asyncio.Event) -> None:
     log.info("stopping; open requests get up to %g s, or signal again to stop now", drain_s)
     signalled.clear()
-    waits = [asyncio.create_task(daemon.dispatcher.drain(drain_s)), asyncio.create_task(signalled.wait())]
+    waits = [
+        asyncio.create_task(daemon.services.models.drain(drain_s)),
+        asyncio.create_task(signalled.wait()),
+    ]
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     for wait in waits:
         wait.cancel()

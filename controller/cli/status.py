@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 from rich.console import Console, Group, RenderableType
@@ -32,6 +33,9 @@ _SWITCHES_SHOWN = 5
 
 def status(
     url: Url = DEFAULT_URL,
+    model: Annotated[
+        str, typer.Option(metavar="NAME", help="Show this model's engines, and not the default's.")
+    ] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON of /status.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Ask every second, until Ctrl-C.")] = False,
 ) -> None:
@@ -41,15 +45,16 @@ def status(
     """
     tolerate_any_name()
     with suppress(KeyboardInterrupt) if watch else nullcontext():
-        raise typer.Exit(int(asyncio.run(_show(checked_url(url), as_json, watch))))
+        raise typer.Exit(int(asyncio.run(_show(checked_url(url), model, as_json, watch))))
 
 
-async def _show(url: str, as_json: bool, watch: bool) -> ExitCode:
+async def _show(url: str, model: str, as_json: bool, watch: bool) -> ExitCode:
+    path = f"/status?history=0&model={quote(model, safe='', errors='replace')}"
     redraws = watch and sys.stdout.isatty() and not as_json
     async with session_for(url) as session:
         with Live(screen=True, auto_refresh=False) if redraws else nullcontext() as screen:
             while True:
-                answer = await fetch(session, url, "/status?history=0", {"headline", "order"})
+                answer = await fetch(session, url, path, {"headline", "order"})
                 if screen:
                     shown = Text(answer.message) if isinstance(answer, Failure) else _render(answer)
                     screen.update(shown, refresh=True)
@@ -74,8 +79,11 @@ def _parts(status: Json) -> Iterator[RenderableType]:
         text(status["detail"]),
         *(text(f"! {' '.join(notice.splitlines())}", "yellow") for notice in status["notices"]),
     )
-    headings = ("Objective", "Last minute", "On time", "Late, open", "Target")
+    headings: Sequence[str] = ("Objective", "Last minute", "On time", "Late, open", "Target")
     yield table(headings, map(_objective, status["objectives"]))
+    if len(status["models"]) > 1:
+        headings = ("Model", "Replicas up", "Load", "Waiting", "Completed", "Overflowed")
+        yield table(headings, map(_model, status["models"]))
     yield _glance(status)
     if status["errors"]:
         rows = ((each["code"], each["outcome"], each["count"]) for each in status["errors"])
@@ -98,11 +106,10 @@ def _glance(status: Json) -> Table:
     up = [replica for replica in status["replicas"] if replica["up"]]
     limit = sum(replica["in_flight_limit"] for replica in up)
     in_flight = f"{status['in_flight']} of {limit}" if status["mode"] == "enforce" else status["in_flight"]
-    load = "-" if status["load"] is None else f"{status['load']:.0%}"
     kappas = ", ".join(f"{language} {kappa:.2f}" for language, kappa in status["kappa"].items())
     rows = {
         "Model": f"{status['model']}, in {status['mode']} mode",
-        "Engines": f"load {load}, {in_flight} in flight, capacity {_capacity(status)}",
+        "Engines": f"load {_per_cent(status['load'])}, {in_flight} in flight, capacity {_capacity(status)}",
         "Replicas": f"{len(up)} up, {status['replicas_needed']:.1f} needed",
         "Queue": f"{status['queued_requests']} waiting with {seconds(status['queued_audio_s'])} of audio, "
         f"{seconds(status['backlog_s'])} to clear, longest wait {seconds(status['oldest_wait_s'])}",
@@ -147,6 +154,22 @@ def _shadow(shadow: Json) -> Iterator[RenderableType]:
 
 def _objective(row: Json) -> Sequence[object]:
     return row["name"], _HOLDS[row["holds"]], _share(row["attainment"]), row["late_open"], row["description"]
+
+
+def _model(row: Json) -> Sequence[object]:
+    moved = f"{_per_cent(row['overflowed'] or 0)} to {row['overflows_to']}" if row["overflows_to"] else "-"
+    return (
+        row["name"],
+        row["replicas_up"],
+        _per_cent(row["load"]),
+        row["queued_requests"],
+        row["completed"],
+        moved,
+    )
+
+
+def _per_cent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
 
 
 def _miss(row: Json) -> Sequence[object]:

@@ -14,7 +14,7 @@ memory grows with the logarithm of the queue, and no wait is overstated by more 
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +24,7 @@ from controller.capacity.needed import CATCH_UP_S
 from controller.core.request import WINDOW_AUDIO_S, Task
 from controller.core.scheduler import Scheduler
 from controller.jobs.job import Job
-from controller.jobs.store import Store, Stretch
+from controller.jobs.store import Line, Store, Stretch
 
 _STRETCHES_OF_A_SIZE = 64
 _MEMORY_S = 120.0
@@ -84,16 +84,16 @@ def windows_in(audio_s: float) -> float:
     return max(1.0, audio_s / WINDOW_AUDIO_S + 0.5) if audio_s > 0 else 0.0
 
 
-async def survey(store: Store, tenants: Iterable[str]) -> dict[str, list[Stretch]]:
-    """The open jobs of each tenant that has any, in order."""
+async def survey(store: Store, lines: Iterable[Line]) -> dict[str, list[Stretch]]:
+    """One model's open jobs, in order, for each tenant that has any."""
     queues: dict[str, list[Stretch]] = {}
-    for tenant in tenants:
-        queue = more = await store.stretches(tenant, "", 1, _STRETCHES_OF_A_SIZE)
+    for line in lines:
+        queue = more = await store.stretches(line, "", 1, _STRETCHES_OF_A_SIZE)
         while len(more) == _STRETCHES_OF_A_SIZE:
-            more = await store.stretches(tenant, more[-1].last_rank, 2 * more[0].jobs, _STRETCHES_OF_A_SIZE)
+            more = await store.stretches(line, more[-1].last_rank, 2 * more[0].jobs, _STRETCHES_OF_A_SIZE)
             queue = queue + more
         if queue:
-            queues[tenant] = queue
+            queues[line.tenant] = queue
     return queues
 
 
@@ -150,6 +150,14 @@ class Forecast:
             forecast.wait_s = max(forecast.wait_s, float(waits_s[-1]))
             forecast.lateness_s = max(forecast.lateness_s, float(np.max(waits_s - np.maximum(left_s, 0))))
         return forecast
+
+    @classmethod
+    def together(cls, models: Sequence["Forecast"]) -> "Forecast":
+        """Of several models, each with its own replicas."""
+        last = max(models, key=lambda each: each.made_at + each.wait_s if each.wait_s else 0.0, default=cls())
+        return cls(
+            last.made_at, sum(it.late_jobs for it in models), sum(it.audio_s for it in models), last.wait_s
+        )
 
     def expected_at(self, job: Job, share: Share) -> float:
         line = self._lines.get(job.tenant)

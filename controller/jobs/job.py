@@ -47,6 +47,8 @@ class Job:
     tenant: str
     status: JobStatus = JobStatus.QUEUED
     task: str
+    model: str = ""  # its name in the policy; empty where that listed none
+    served_by: str | None = None  # once it has completed, by the name that clients see
     created_at: float
     due_at: float
     ended_at: float | None = None
@@ -86,6 +88,7 @@ class Job:
             "object": "audio.job",
             "status": self.status,
             "task": self.task,
+            "model": self.served_by or self.model or None,
             "duration": round(self.audio_s, 3),
             "progress": 1.0 if is_completed else round(progress, 4),
             "created_at": round(self.created_at, 3),

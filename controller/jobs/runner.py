@@ -1,4 +1,4 @@
-"""Runs stored jobs through the one pipeline, on spare capacity and earliest due first.
+"""Runs one model's stored jobs through the one pipeline, on spare capacity and earliest due first.
 
 Only as many jobs run as it takes to keep the replicas supplied. The scheduler sees each as a short
 background request, whose deadline is the time by which it must end if all that are behind it are to be on
@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,15 +25,15 @@ from controller.backends.backend import WindowQuery, WindowReply
 from controller.core.request import WINDOW_AUDIO_S, Attributes, Deadline, Outcome, Request
 from controller.jobs.forecast import Forecast, Share, windows_in
 from controller.jobs.job import JobStatus
-from controller.jobs.store import PLACE, Started, Store, Waiting
+from controller.jobs.store import PLACE, Line, Started, Store, Waiting
 from controller.service.checker import UNTRANSCRIBED
-from controller.service.dispatcher import RequestHandle
+from controller.service.dispatcher import Dispatcher, RequestHandle
 from controller.service.errors import RequestError
 from controller.service.intake import Lease
 from controller.service.options import Options
 from controller.service.record import Frontend, RequestRecord
 from controller.service.services import Services
-from controller.service.transcription import Checkpoint, Passage, Transcript, Transcription
+from controller.service.transcription import Checkpoint, Passage, Transcript, Transcription, max_open_windows
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,13 @@ class _Run:
         if self.handle is None:
             return self.is_backing_off
         return math.isclose(self.handle.record.dispatched_audio_s, self._saved_s, abs_tol=1e-3)
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self._runner.dispatcher
+
+    def route(self) -> None:
+        """A job can wait, and so never overflows."""
 
     def begin(self, handle: RequestHandle, started: Started) -> Checkpoint:
         self.handle, self._audio_s, self._done_s = handle, started.job.audio_s, started.job.done_audio_s
@@ -124,16 +132,23 @@ class _Run:
 
 
 class Runner:
-    def __init__(self, services: Services, store: Store, describe: Describe) -> None:
-        """`describe` words an error as the API would for an upload."""
-        self.dispatcher = services.dispatcher
+    def __init__(
+        self,
+        services: Services,
+        dispatcher: Dispatcher,
+        store: Store,
+        describe: Describe,
+        ended: Counter[JobStatus],
+    ) -> None:
+        """`describe` words an error as the API would for an upload. It counts in `ended`."""
+        self.dispatcher = dispatcher
         self.store = store
-        self.share = Share(services.dispatcher.scheduler)
+        self.share = Share(dispatcher.scheduler)
         self.forecast = Forecast()
-        self.ended = Counter[JobStatus]()
+        self.ended = ended
         self.runs: dict[str, _Run] = {}
         self._services = services
-        self._scheduler = services.dispatcher.scheduler
+        self._scheduler = dispatcher.scheduler
         self._describe = describe
 
     @property
@@ -150,7 +165,7 @@ class Runner:
         wanted = max(1, min(room, math.ceil(_WINDOWS_PER_SLOT * (slots + 1) / (len(tenants) or 1))))
         has_backlog = False
         for tenant in tenants:
-            line = await self.store.earliest_due(tenant, 2 * wanted)
+            line = await self.store.earliest_due(Line(self.dispatcher.name, tenant), 2 * wanted)
             if self.dispatcher.ready:
                 self._follow(tenant, line, wanted, max(1, min(room, 2 * wanted)))
                 has_backlog |= sum(windows_in(each.left_audio_s) for each in line) >= wanted
@@ -202,7 +217,7 @@ class Runner:
             else:
                 needs_room |= running >= most_running
             if not (run and run.is_backing_off):
-                supplied += min(windows_in(waiting.left_audio_s), self._services.transcriber.max_open_windows)
+                supplied += min(windows_in(waiting.left_audio_s), max_open_windows(self.dispatcher))
         # A paused job holds decoded audio, and one that is stopped must decode its way back. One may stay.
         for place, run in enumerate(sorted(others.values(), key=lambda run: run.rank)):
             run.is_overtaken = True
@@ -281,7 +296,7 @@ class Runner:
         try:
             transcript = await self._transcribe(run, started, record)
             run.advance(started.job.audio_s)
-            if await self.store.complete(run.id, transcript):
+            if await self.store.complete(run.id, transcript, record.model):
                 self.ended[JobStatus.COMPLETED] += 1
             record.outcome = Outcome.COMPLETED
         except Exception as error:
@@ -296,7 +311,7 @@ class Runner:
 
     async def _transcribe(self, run: _Run, started: Started, record: RequestRecord) -> Transcript:
         transcriber = self._services.transcriber
-        options = transcriber.fitted(started.spec.options, record)
+        options = transcriber.fitted(replace(started.spec.options, attributes=record.attributes), record)
         if (file := await self.store.open_audio(run.id)) is None:
             raise RequestError(
                 Outcome.INVALID, "The job's audio is no longer in the store.", code="audio_lost"
@@ -316,7 +331,7 @@ class Runner:
     def _record(self, run: _Run, attributes: Attributes, audio_s: float) -> RequestRecord:
         record = RequestRecord(
             audio_s=min(audio_s, _VISIBLE_AUDIO_S),
-            attributes=attributes,
+            attributes=replace(attributes, model=self.dispatcher.name),
             due_s=run.due_s,
             frontend=Frontend.HTTP,
             route="job",

@@ -7,6 +7,7 @@ import asyncio
 import hashlib
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
@@ -19,7 +20,8 @@ from controller.jobs.callbacks import Callbacks
 from controller.jobs.forecast import Forecast, survey
 from controller.jobs.job import Job, JobStatus, Spec, new_id
 from controller.jobs.runner import Describe, Runner
-from controller.jobs.store import PLACE, Store, StoreError, Usage
+from controller.jobs.store import PLACE, Line, Store, StoreError, Usage
+from controller.service.dispatcher import Dispatcher
 from controller.service.errors import MOST_RETRY_AFTER_S, InvalidRequestError, RequestError
 from controller.service.intake import Claim, Intake, Lease
 from controller.service.options import fit
@@ -70,16 +72,20 @@ class Jobs:
     def __init__(self, services: Services, state_folder: Path, describe: Describe, *, enabled: bool) -> None:
         named = services.policy.current.jobs.folder
         self.store = Store(Path(named).expanduser() if named else state_folder / "jobs", self._follow_usage)
-        self.runner = Runner(services, self.store, describe)
+        self.ended = Counter[JobStatus]()
         self.callbacks = Callbacks(self.store, services.policy)
         self.trouble: str | None = None  # why the store cannot be used
         self._is_enabled = enabled
         self._services = services
+        self._describe = describe
+        self._runners: dict[Dispatcher, Runner] = {}
         self._is_named = named is not None
         self._is_open = False
         self._usage: dict[str, Usage] = {}
+        self._lines: dict[Line, int] = {}  # those that have open jobs, and how many
         self._claims: dict[str, tuple[Claim, Claim]] = {}
         self._changes = [asyncio.Event() for _ in range(3)]
+        services.policy.on_change(lambda _: self._wake())
 
     @property
     def total(self) -> Usage:
@@ -87,7 +93,36 @@ class Jobs:
 
     @property
     def forecast(self) -> Forecast:
-        return self.runner.forecast if self.total.open_jobs else Forecast()
+        """Of all the models."""
+        return Forecast.together([self.forecast_of(each) for each in self._runners])
+
+    @property
+    def stranded(self) -> Counter[str]:
+        """The open jobs of each model that the policy no longer has. Failing them would erase their audio."""
+        counts = Counter[str]()
+        for line, count in self._lines.items():
+            if not self._services.models.find(line.model):
+                counts[line.model] += count
+        return counts
+
+    @property
+    def can_all_run(self) -> bool:
+        models = (self._services.models.find(line.model) for line in self._lines)
+        return all(model and model.scheduler.pool.any_up for model in models)
+
+    def runner(self, model: Dispatcher) -> Runner:
+        if model not in self._runners:
+            self._runners[model] = Runner(self._services, model, self.store, self._describe, self.ended)
+        return self._runners[model]
+
+    def forecast_of(self, model: Dispatcher) -> Forecast:
+        return (
+            self._runners[model].forecast if model in self._runners and self._lines_of(model) else Forecast()
+        )
+
+    def backlog_s(self, model: Dispatcher) -> float:
+        """The jobs' part of its scheduler's backlog."""
+        return self._runners[model].backlog_s if model in self._runners else 0.0
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -110,7 +145,7 @@ class Jobs:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            await self.runner.close()
+            await asyncio.gather(*(runner.close() for runner in self._runners.values()))
             await self.callbacks.close()
             await self.store.close()
 
@@ -132,9 +167,11 @@ class Jobs:
         return self.store
 
     def as_json(self, job: Job) -> dict[str, Any]:
-        if job.ended_at or not self._services.dispatcher.scheduler.pool.any_up:
+        model = self._services.models.find(job.model)
+        if job.ended_at or not (model and model.scheduler.pool.any_up):
             return job.as_json()
-        return job.as_json(max(time.time(), self.runner.forecast.expected_at(job, self.runner.share)))
+        runner = self.runner(model)
+        return job.as_json(max(time.time(), runner.forecast.expected_at(job, runner.share)))
 
     @asynccontextmanager
     async def receiving(
@@ -142,8 +179,8 @@ class Jobs:
     ) -> AsyncIterator[Upload]:
         """Unless `submit` succeeds within the block, nothing of the upload is left."""
         store, intake, tenant = await self.open(), self._services.intake, record.attributes.tenant
-        if self._services.dispatcher.draining:
-            raise self._services.dispatcher.unready()
+        if self._services.models.draining:
+            raise self._services.models.unready()
         job_id, lease = new_id(), Lease(intake, record)
         if earlier := key and await store.find(tenant, key=key):  # it is only compared, and needs no room
             with closing(Recording(space=lease)) as recording:
@@ -164,12 +201,13 @@ class Jobs:
 
     async def submit(self, upload: Upload, job: Job, spec: Spec) -> Job:
         """Store it, or return the job that was stored for its key."""
-        services = self._services
+        services, model = self._services, self._services.models.named(job.model)
         if job.idempotency_key:
-            job = replace(job, digest=await asyncio.to_thread(_digest, upload.recording, job, spec))
+            other = () if model is services.models.default else (job.model,)
+            job = replace(job, digest=await asyncio.to_thread(_digest, upload.recording, job, spec, *other))
         if upload.earlier:
             return _same(upload.earlier, job)
-        if capabilities := services.dispatcher.fleet.capabilities:  # or else it is checked when it runs
+        if capabilities := model.fleet.capabilities:  # or else it is checked when it runs
             fit(spec.options, capabilities, services.policy.current.backend.default_language)
         bad_audio = None
         try:
@@ -181,7 +219,7 @@ class Jobs:
             return _same(stored, job)
         services.intake.quotas.charge(job.tenant, audio_s)
         if bad_audio:  # now, and not after hours in the queue
-            await self.runner.fail(job.id, bad_audio)
+            await self.runner(model).fail(job.id, bad_audio)
             return next(iter(await self.store.find(job.tenant, ids=[job.id])), stored)
         return stored
 
@@ -189,21 +227,25 @@ class Jobs:
         """Cancel an open job, or erase one that has ended. True if it was erased."""
         try:
             if await self.store.cancel(job.id):
-                self.runner.ended[JobStatus.CANCELLED] += 1
+                self.ended[JobStatus.CANCELLED] += 1
                 return False
         finally:
-            self.runner.stop(job.id)
+            for runner in self._runners.values():
+                runner.stop(job.id)
         await self.store.erase(job.id)
         return True
 
-    def _follow_usage(self, usage: dict[str, Usage]) -> None:
-        self._usage, intake = usage, self._services.intake
+    def _follow_usage(self, usage: dict[str, Usage], lines: dict[Line, int]) -> None:
+        self._usage, self._lines, intake = usage, lines, self._services.intake
         for tenant, each in usage.items():
             if tenant not in self._claims:
                 self._claims[tenant] = Claim(intake.jobs, tenant), Claim(intake.job_bytes, tenant)
             places, disk = self._claims[tenant]
             places.hold(each.jobs)
             disk.hold(each.size_bytes)
+        self._wake()
+
+    def _wake(self) -> None:
         for change in self._changes:
             change.set()
 
@@ -225,21 +267,34 @@ class Jobs:
                 log.exception("the upkeep of the jobs went wrong")
                 await asyncio.sleep(_LONGEST_REST_S)
 
-    def _waiting_tenants(self) -> list[str]:
-        return [tenant for tenant, usage in self._usage.items() if usage.open_jobs]
+    def _lines_of(self, model: Dispatcher) -> list[Line]:
+        return [line for line in self._lines if line.model == model.name]
 
     async def _schedule(self, changed: asyncio.Event) -> None:
-        await self.runner.schedule(tenants := self._waiting_tenants())
+        await self._follow_models()
+        for model in self._services.models.serving.values():
+            await self.runner(model).schedule([line.tenant for line in self._lines_of(model)])
         with suppress(TimeoutError):
-            async with asyncio.timeout(_SCHEDULE_S if tenants else None):
+            async with asyncio.timeout(_SCHEDULE_S if self._lines else None):
                 await changed.wait()
 
+    async def _follow_models(self) -> None:
+        """A removed model's jobs stop where they are. They go on with whichever model has its name."""
+        models = self._services.models
+        for model in [each for each in self._runners if each not in models.serving.values()]:
+            await self._runners[model].close()
+            del self._runners[model]
+        for name in {line.model for line in self._lines} - models.serving.keys():
+            if heir := models.find(name):
+                await self.store.reassign(name, heir.name)
+
     async def _forecast(self, changed: asyncio.Event) -> None:
-        started_s, made_at = time.monotonic(), time.time()
-        queues = await survey(self.store, self._waiting_tenants())
-        scheduler, now = self._services.dispatcher.scheduler, time.monotonic()
-        self.runner.adopt(Forecast.of(queues, scheduler, self.runner.share, now, made_at))
-        if queues:
+        started_s = now = time.monotonic()
+        for model in self._services.models.serving.values():
+            runner, made_at = self.runner(model), time.time()
+            queues, now = await survey(self.store, self._lines_of(model)), time.monotonic()
+            runner.adopt(Forecast.of(queues, model.scheduler, runner.share, now, made_at))
+        if self._lines:
             await asyncio.sleep(max(_FORECAST_S, min(_REST_PER_WORK * (now - started_s), _LONGEST_REST_S)))
         else:
             await changed.wait()
@@ -258,12 +313,14 @@ def _full(what: str, key: str, code: str) -> RequestError:
     return RequestError(Outcome.REJECTED, message, retry_after_s=MOST_RETRY_AFTER_S, code=code)
 
 
-def _digest(recording: Recording, job: Job, spec: Spec) -> str:
+def _digest(recording: Recording, job: Job, spec: Spec, *model: str) -> str:
     """Of what decides the transcript and where it goes. A retry may well give another due time."""
     options = spec.options
     asked = (job.task, options.attributes.language, options.prompt, options.temperature, job.callback_url)
     among = () if options.attributes.language else options.languages
-    digest = hashlib.sha256(ascii((*asked, options.split_channels, options.allow_damaged, *among)).encode())
+    digest = hashlib.sha256(
+        ascii((*asked, options.split_channels, options.allow_damaged, *among, *model)).encode()
+    )
     for offset in range(0, recording.size_bytes, _HASHED_BYTES):
         digest.update(recording.read_at(offset, _HASHED_BYTES))
     return digest.hexdigest()

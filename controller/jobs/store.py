@@ -43,7 +43,7 @@ _ROW_BYTES = 1000  # about what a job takes without its audio and text
 _EXPIRED_AT_ONCE = 200
 _RETRY_AFTER_S = 10.0
 
-_SCHEMA = """
+_FIRST_SCHEMA = """
 CREATE TABLE jobs (
     id TEXT PRIMARY KEY, tenant TEXT NOT NULL, status TEXT NOT NULL, task TEXT NOT NULL,
     created_at REAL NOT NULL, due_at REAL NOT NULL, ended_at REAL,
@@ -84,9 +84,30 @@ CREATE TRIGGER erased AFTER DELETE ON jobs BEGIN
     UPDATE usage SET jobs = jobs - 1, size_bytes = size_bytes - old.size_bytes WHERE tenant = old.tenant;
 END;
 """
-FORMAT_VERSION = 1
+_ADD_MODELS = """
+ALTER TABLE jobs ADD COLUMN model TEXT NOT NULL DEFAULT '';
+ALTER TABLE jobs ADD COLUMN served_by TEXT;
+DROP INDEX by_rank;
+CREATE INDEX by_rank ON jobs (model, tenant, rank, audio_s, done_audio_s) WHERE rank IS NOT NULL;
+
+CREATE TABLE lines (model TEXT, tenant TEXT, open_jobs INTEGER DEFAULT 0, PRIMARY KEY (model, tenant));
+INSERT INTO lines SELECT '', tenant, open_jobs FROM usage;
+CREATE TRIGGER lined_up AFTER INSERT ON jobs BEGIN
+    INSERT OR IGNORE INTO lines (model, tenant) VALUES (new.model, new.tenant);
+    UPDATE lines SET open_jobs = open_jobs + 1 WHERE model = new.model AND tenant = new.tenant;
+END;
+CREATE TRIGGER left_line AFTER UPDATE OF ended_at, model ON jobs BEGIN
+    UPDATE lines SET open_jobs = open_jobs - 1 WHERE model = old.model AND tenant = old.tenant;
+    INSERT OR IGNORE INTO lines (model, tenant) VALUES (new.model, new.tenant);
+    UPDATE lines SET open_jobs = open_jobs + (new.ended_at IS NULL)
+    WHERE model = new.model AND tenant = new.tenant;
+END;
+"""
+_MIGRATIONS = (_FIRST_SCHEMA, _ADD_MODELS)  # each makes the next format
+FORMAT_VERSION = len(_MIGRATIONS)
 _COLUMNS = [field.name for field in fields(Job)]
 _SELECT = f"SELECT {', '.join(_COLUMNS)} FROM jobs"
+_NEXT_IN_LINE = "WHERE model = ? AND tenant = ? AND rank > ? ORDER BY rank LIMIT ?"
 _LEFT_S = "max(0, audio_s - done_audio_s)"
 
 _P = ParamSpec("_P")
@@ -108,6 +129,13 @@ class Usage(NamedTuple):
     size_bytes: int
 
 
+class Line(NamedTuple):
+    """The open jobs of one tenant for one model, which run earliest due first."""
+
+    model: str
+    tenant: str
+
+
 class Waiting(NamedTuple):
     id: str
     rank: str
@@ -115,7 +143,7 @@ class Waiting(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Open jobs of one tenant that are next to each other in rank."""
+    """Jobs of one line that are next to each other in rank."""
 
     last_rank: str
     jobs: int
@@ -145,8 +173,8 @@ def _on_thread(
 
 
 class Store:
-    def __init__(self, folder: Path, on_usage: Callable[[dict[str, Usage]], None]) -> None:
-        """`on_usage` gets each tenant's, on the event loop, before the call that changed it returns."""
+    def __init__(self, folder: Path, on_usage: Callable[[dict[str, Usage], dict[Line, int]], None]) -> None:
+        """`on_usage` gets each tenant's and each line's, on the loop, before the call that made it ends."""
         self.folder = folder
         self.thread = ThreadPoolExecutor(1, "job-store")
         self._audio, self._unsettled = folder / "audio", folder / "unsettled"
@@ -223,20 +251,27 @@ class Store:
         return self._select(f"{where} ORDER BY id DESC LIMIT ?", *given.values(), *ids, limit)
 
     @_on_thread
-    def earliest_due(self, tenant: str, limit: int) -> list[Waiting]:
-        query = f"SELECT id, rank, {_LEFT_S} FROM jobs WHERE tenant = ? AND rank > '' ORDER BY rank LIMIT ?"
-        return [Waiting(*row) for row in self._db.execute(query, (tenant, limit))]
+    def earliest_due(self, line: Line, limit: int) -> list[Waiting]:
+        query = f"SELECT id, rank, {_LEFT_S} FROM jobs {_NEXT_IN_LINE}"
+        return [Waiting(*row) for row in self._db.execute(query, (*line, "", limit))]
 
     @_on_thread
-    def stretches(self, tenant: str, after_rank: str, jobs_each: int, count: int) -> list[Stretch]:
+    def reassign(self, model: str, other: str) -> None:
+        """Give a model's open jobs to another."""
+        with self._transaction():
+            self._db.execute("UPDATE jobs SET model = ? WHERE model = ? AND rank IS NOT NULL", (other, model))
+        self._report_usage()
+
+    @_on_thread
+    def stretches(self, line: Line, after_rank: str, jobs_each: int, count: int) -> list[Stretch]:
         """A recording ends in half a window, on average."""
         query = f"""
             SELECT max(rank), count(*), sum(max(1, left_s / {WINDOW_AUDIO_S} + 0.5)), sum(left_s) FROM (
-                SELECT rank, {_LEFT_S} AS left_s FROM jobs WHERE tenant = ? AND rank > ? ORDER BY rank LIMIT ?
+                SELECT rank, {_LEFT_S} AS left_s FROM jobs {_NEXT_IN_LINE}
             )"""
         found: list[Stretch] = []
         while len(found) < count:
-            stretch = Stretch(*self._db.execute(query, (tenant, after_rank, jobs_each)).fetchone())
+            stretch = Stretch(*self._db.execute(query, (*line, after_rank, jobs_each)).fetchone())
             if not stretch.jobs:
                 break
             found.append(stretch)
@@ -268,10 +303,12 @@ class Store:
                 row = (job_id, json.dumps(asdict(weights)), _dump(_PASSAGE, passage))
                 self._db.execute("INSERT INTO passages VALUES (?, ?, ?)", row)
 
-    async def complete(self, job_id: str, transcript: Transcript) -> bool:
+    async def complete(self, job_id: str, transcript: Transcript, served_by: str | None) -> bool:
         """This and the other two endings return False if the job had ended already."""
         lines = await asyncio.to_thread(_to_lines, transcript)
-        return await self._end(job_id, JobStatus.COMPLETED, lines=lines, audio_s=transcript.duration_s)
+        return await self._end(
+            job_id, JobStatus.COMPLETED, lines=lines, audio_s=transcript.duration_s, served_by=served_by
+        )
 
     async def fail(self, job_id: str, error: dict[str, Any]) -> bool:
         return await self._end(job_id, JobStatus.FAILED, error=json.dumps(error))
@@ -334,8 +371,8 @@ class Store:
                 db.execute("PRAGMA auto_vacuum = FULL")  # so that erased text gives its disk back
             for pragma in ("journal_mode = WAL", "secure_delete = ON", "foreign_keys = ON"):
                 db.execute(f"PRAGMA {pragma}")
-            if not version:
-                db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+            if steps := "".join(_MIGRATIONS[version:]):
+                db.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
             for folder in (self._audio, self._unsettled):
                 folder.mkdir(0o700, exist_ok=True)
             _sync(self.folder)
@@ -375,6 +412,7 @@ class Store:
         lines: str = "",
         audio_s: float | None = None,
         error: str | None = None,
+        served_by: str | None = None,
     ) -> bool:
         if not (jobs := self._select("id = ? AND ended_at IS NULL", job_id)):
             return False
@@ -384,6 +422,7 @@ class Store:
             "ended_at": now,
             "audio_s": audio_s or jobs[0].audio_s,
             "error": error,
+            "served_by": served_by,
             "size_bytes": _ROW_BYTES + len(lines),
             "callback_at": now if calls_back else None,
             "callback_status": CallbackStatus.PENDING if calls_back else None,
@@ -442,7 +481,10 @@ class Store:
 
     def _report_usage(self) -> None:
         rows = self._db.execute("SELECT tenant, jobs, open_jobs, size_bytes FROM usage")
-        self._loop.call_soon_threadsafe(self._on_usage, {name: Usage(*usage) for name, *usage in rows})
+        by_tenant = {name: Usage(*usage) for name, *usage in rows}
+        rows = self._db.execute("SELECT model, tenant, open_jobs FROM lines WHERE open_jobs")
+        by_line = {Line(model, tenant): count for model, tenant, count in rows}
+        self._loop.call_soon_threadsafe(self._on_usage, by_tenant, by_line)
 
     def _check_disk(self, more_bytes: int) -> None:
         disk = shutil.disk_usage(self.folder)

@@ -195,7 +195,7 @@ class ObjectivePolicy(Section):
     per_audio_second: Duration = 0.0
     """Added to `within` for each second of audio."""
     max_wait: PositiveDuration | None = None
-    """For its requests, in place of the policy's `max_wait`. At least `within`."""
+    """In place of the policy's. At least `within`."""
 
     @field_validator("max_wait")
     @classmethod
@@ -284,20 +284,20 @@ class ApiPolicy(Section):
     keep_alive: PositiveDuration = 15.0
     """A stream quiet for this long gets an empty delta, to keep proxies waiting."""
     upload_stall: PositiveDuration = 60.0
-    """An upload that sends nothing for this long gets a 408."""
+    """An upload quiet for this long gets a 408."""
     idle_timeout: PositiveDuration = 120.0
-    """A connection that sends no request, or reads no reply, for this long is closed."""
+    """Closes a connection that neither sends a request nor reads its reply."""
     max_idle_connections: Count = 10_000
     """Past this many, the one idle longest is closed."""
 
 
 class AudioPolicy(Section):
     max_upload: ByteSize = 4 * 2**30
-    """The largest file. A larger one gets a 413."""
+    """A larger file gets a 413."""
     max_duration: PositiveDuration = 8 * 3600.0
-    """The longest recording, once decoded. A longer one gets a 413."""
+    """A longer recording gets a 413."""
     window: Annotated[Duration, _between(2, 30)] = 30.0
-    """The longest window. Windows are shorter where the model's token cap needs it."""
+    """The longest window, if the model's token cap allows."""
     skip: Annotated[Skip, one_of(get_args(Skip))] = "silence"
     """What is not sent to the backend. `non_speech` can lose faint words."""
     silence_dbfs: Number = Field(-85.0, le=0)
@@ -305,15 +305,15 @@ class AudioPolicy(Section):
     speech_margin_db: PositiveNumber = 4.0
     """Sound this far above the background noise is speech."""
     lead: Annotated[Duration, _between(0, 5)] = 0.2
-    """Audio kept before speech that follows a skipped stretch."""
+    """Audio kept between a skipped stretch and speech."""
     hangover: Annotated[Duration, _between(0, 5)] = 0.3
-    """Audio kept after speech that a skipped stretch follows."""
+    """Likewise after speech."""
     max_pause: PositiveDuration = 3.0
-    """In a long recording, a stretch this long that can be skipped ends its window."""
+    """In a long recording, a skippable stretch this long ends its window."""
     beams: Count = Field(5, le=16)
     """Beam width for recordings over 30s, where the backend has one. Clips use 1."""
     decode_threads: Count | None = None
-    """Threads for short clips, and as many for long recordings. Unset: one for each usable core."""
+    """For clips, and as many for long recordings. Unset: one a core."""
 
 
 class GrpcPolicy(Section):
@@ -324,7 +324,7 @@ class GrpcPolicy(Section):
     complete_text: Boolean = True
     """Check and repair each row's text, like an upload's."""
     max_message: ByteSize = 256 * 2**20
-    """The largest request. A larger one gets `RESOURCE_EXHAUSTED`."""
+    """A larger request gets `RESOURCE_EXHAUSTED`."""
     max_memory: ByteSize = 2 * 2**30
     """All open requests together. Past it, another is refused as by a full queue."""
 
@@ -341,15 +341,15 @@ class RealtimePolicy(Section):
     context: Boolean = True
     """Prompt each utterance with the text before it, if the model can."""
     beams: Count = Field(5, le=16)
-    """Beam width for utterances, where the backend has one."""
+    """Beam width, where the backend has one."""
     max_connections: Count = 200
-    """The most open connections. One more gets a 429."""
+    """One more gets a 429."""
     max_buffered: Annotated[Duration, _between(SEGMENT_RANGE[1], 3600)] = 300.0
     """The most audio awaiting text on one connection."""
     max_speed: Number = Field(4.0, ge=1)
     """How many times real time a client may send at, after a burst of `max_buffered`."""
     idle_timeout: PositiveDuration = 120.0
-    """A connection that sends nothing, and is owed no text, for this long is closed."""
+    """Closes a connection that sends nothing and is owed no text."""
 
 
 class TracePolicy(Section):
@@ -361,7 +361,7 @@ class TracePolicy(Section):
 
 class UploadsPolicy(Section):
     max_open: Count = Field(4096, ge=2)
-    """The most uploads in progress. Another gets a 429."""
+    """Uploads in progress. Another gets a 429."""
     min_rate: ByteSize = 2**10
     """An upload that falls `api.upload_stall` behind this much a second gets a 408."""
     max_memory: ByteSize = 256 * 2**20
@@ -378,7 +378,7 @@ class JobsPolicy(Section):
     default_due: Annotated[Duration, _between(0, MOST_DUE_S)] = 24 * 3600.0
     """For a job that gives no `due`."""
     keep: PositiveDuration = 7 * 24 * 3600.0
-    """A job and its text are erased this long after it ends."""
+    """How long an ended job is kept."""
     max_jobs: Count = 1_000_000
     """The most jobs stored, ended or not."""
     max_size: ByteSize = 32 * 2**30
@@ -393,7 +393,7 @@ class Policy(Section):
     version: Version
     """The file format's version: 1. Required."""
     mode: Annotated[Mode, one_of(get_args(Mode))] = "enforce"
-    """`observe` forwards everything at once, and reports what the policy would have done."""
+    """`observe` forwards everything at once, and reports what enforcing would do."""
     objectives: Annotated[tuple[ObjectivePolicy, ...], distinct_names("objective")] = ()
     """The latency SLOs. With none, the built-in ones apply."""
     models: tuple[ModelPolicy, ...] = ()
@@ -409,9 +409,9 @@ class Policy(Section):
     learning: Boolean = _DEFAULT.learning
     """`false` freezes κ, the latency models and the in-flight limits."""
     max_wait: PositiveDuration = _DEFAULT.max_wait_s
-    """A request whose next window has waited this long, and as long as its SLOs allow, ends with a 503."""
+    """A window that waits this long, and past its SLOs, fails its request with a 503."""
     queue: QueuePolicy = QueuePolicy()
-    """Admission control: the bound on waiting requests."""
+    """Admission control."""
     classes: Words[Name] = _DEFAULT.classes
     """Most important first, for shedding. Unlisted ones rank with `default`."""
     retries: RetriesPolicy = RetriesPolicy()
@@ -423,7 +423,7 @@ class Policy(Section):
     starting_kappa: Annotated[dict[Language, PositiveNumber], distinct_keys(_language)] = Field({})
     """Each language's tokens per second of audio, until learned."""
     audio: AudioPolicy = AudioPolicy()
-    """Limits on recordings, and how they are cut."""
+    """Recordings, and their cutting."""
     api: ApiPolicy = ApiPolicy()
     """The OpenAI-compatible HTTP API."""
     grpc: GrpcPolicy = GrpcPolicy()

@@ -67,14 +67,13 @@ class TruncationGuard:
         self._needs_end_marker = False
         self._follow(policy, keys)
 
-    def accept(self, new: Snapshot) -> None:
-        """Take it as the version in force, or raise PolicyError."""
+    def check(self, new: Snapshot) -> None:
+        """Raise PolicyError unless it may become the version in force."""
         if problems := list(self._problems(new)):
             raise PolicyError(new.tree.file, problems)
-        self.start_from(new)
 
     def start_from(self, new: Snapshot) -> None:
-        """Take it as the version in force, unchecked."""
+        """Take it as the version in force."""
         self._follow(new.policy, new.keys)
         self._needs_end_marker = new.tree.has_end_marker
         history = self._files[None]
@@ -97,6 +96,8 @@ class TruncationGuard:
     def _problems(self, new: Snapshot) -> Iterator[Problem]:
         if self._in_force.access.needs_keys and not new.policy.access.needs_keys:
             yield Problem("lists no API key, and may be half written; to let every caller in, restart")
+        elif self._in_force.models and not new.policy.models:
+            yield Problem("lists no model, and may be half written; to serve the default one, restart")
         elif self._needs_end_marker and not new.tree.has_end_marker:
             yield Problem(f"no longer ends with '...', {_IF_MEANT}")
         else:

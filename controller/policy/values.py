@@ -235,7 +235,7 @@ def _percentile(value: str) -> float:
     return float(number)
 
 
-def _boolean(value: str) -> bool:
+def parse_boolean(value: str) -> bool:
     if folded(value) not in _TRUTH:
         raise ValueError(f"{value!r} is neither true nor false")
     return _TRUTH[folded(value)]
@@ -278,7 +278,7 @@ Percentile = Annotated[
 Count = Annotated[int, Field(ge=1), from_text(parse_whole_number)]
 Number = Annotated[float, from_text(lambda text: float(parse_number(text)))]
 PositiveNumber = Annotated[float, Field(gt=0), from_text(lambda text: float(parse_number(text)))]
-Boolean = Annotated[bool, from_text(_boolean)]
+Boolean = Annotated[bool, from_text(parse_boolean)]
 Name = Annotated[str, Field(max_length=200), AfterValidator(_name)]
 # `[a, b]`, or just `a` or `a, b`
 Words = Annotated[tuple[_T, ...], from_text(lambda text: list(filter(str.strip, text.split(","))))]

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from controller.core.request import Attributes
 from controller.policy import Policy
 from controller.policy.access import DEFAULT_TENANT, Right, TenantPolicy, digest_of
+from controller.policy.values import parse_boolean
 from controller.service.errors import InvalidRequestError
 from controller.service.live_policy import LivePolicy
 
 CLASS_HEADER = "x-shortcue-class"
+OVERFLOW_HEADER = "x-shortcue-overflow"
 KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 LIVE_CLASS = "live"
 _KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket can set no header but its subprotocols
@@ -113,6 +115,15 @@ def keys_in(headers: Mapping[str, str], *, basic: bool) -> list[str]:
     protocols = (each.strip() for each in headers.get("sec-websocket-protocol", "").split(","))
     keys += [each.removeprefix(_KEY_PROTOCOL) for each in protocols if each.startswith(_KEY_PROTOCOL)][:1]
     return [key.strip() for key in keys if key.strip()]
+
+
+def allows_overflow(headers: Mapping[str, str]) -> bool:
+    """A word that is not understood is refused, since it may have been meant as a no."""
+    try:
+        return parse_boolean(stated) if (stated := headers.get(OVERFLOW_HEADER, "").strip()) else True
+    except ValueError:
+        message = f"X-Shortcue-Overflow must be true or false, not {stated[:40]!r}."
+        raise InvalidRequestError(message, param=OVERFLOW_HEADER) from None
 
 
 def _password(credentials: str) -> str:

@@ -19,7 +19,8 @@ _PLANNER_NICENESS = 5  # requests come first, but a plan must still get its turn
 
 
 class ControlTask:
-    def __init__(self, scheduler: Scheduler, events: Events) -> None:
+    def __init__(self, scheduler: Scheduler, events: Events, model: str = "") -> None:
+        self._prefix = f"{model}: " if model else ""
         self.loop = ControlLoop(scheduler, time.monotonic())
         self.planner = AsyncWorker(partial(import_module, plan.__module__), niceness=_PLANNER_NICENESS)
         self._scheduler = scheduler
@@ -68,8 +69,9 @@ class ControlTask:
             order: "/".join(f"{part:.2f}" for part in score) for order, score in decision.scores.items()
         }
         log.info(
-            "order %s: %s; %s. fill=%s capacity=%.1f..%.1f/s rate=%.1f/s mean_audio=%.1fs queued=%d "
+            "%sorder %s: %s; %s. fill=%s capacity=%.1f..%.1f/s rate=%.1f/s mean_audio=%.1fs queued=%d "
             "backlog=%.1fs scores: %s",
+            self._prefix,
             f"{decision.before} -> {decision.after}" if switched else f"stays {decision.after}",
             decision.trigger,
             decision.reason,

@@ -28,24 +28,50 @@ class Discovery:
 
     def __init__(self, servers: Sequence[Server], resolve: Resolver = system_resolver) -> None:
         self._resolve = resolve
-        self._ips: dict[Server, Sequence[str | None]] = {server: [None] for server in servers}
-        self._names = [server for server in servers if server.has_dns_name]
+        self._servers = servers  # as last named; `_ips` follows
+        self._replaced = asyncio.Event()
+        self._ips: dict[Server, Sequence[str | None]] = {}
         self._failing: set[Server] = set()
         self._addresses: list[str] = []  # those given to the fleet
 
     async def first_backends(self) -> list[Backend]:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*map(self._look_up, self._names)), _FIRST_LOOKUP_S)
+        await self._look_up_all()
         wanted = self._wanted()
         self._addresses = list(wanted)
         return [server.backend(ip) for server, ip in wanted.values()]
 
+    def replace(self, servers: Sequence[Server]) -> None:
+        """The operator may have named others."""
+        if [each.location for each in servers] != [each.location for each in self._servers]:
+            self._servers = servers
+            self._replaced.set()
+
     async def follow(self, fleet: Fleet) -> None:
         """Each name keeps its own pace, so one slow lookup delays no other."""
-        await asyncio.gather(*(self._follow(server, fleet) for server in self._names))
+        while True:
+            async with asyncio.TaskGroup() as tasks:
+                following = [
+                    tasks.create_task(self._follow(it, fleet)) for it in self._ips if it.has_dns_name
+                ]
+                await self._replaced.wait()
+                for task in following:
+                    task.cancel()
+            self._replaced.clear()
+            await self._look_up_all()
+            await self._apply(fleet)
 
     async def refresh(self, server: Server, fleet: Fleet) -> None:
         await self._look_up(server)
+        await self._apply(fleet)
+
+    async def _look_up_all(self) -> None:
+        known = {server.location: ips for server, ips in self._ips.items()}
+        self._ips = {server: known.get(server.location, [None]) for server in self._servers}
+        lookups = asyncio.gather(*(self._look_up(server) for server in self._ips if server.has_dns_name))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(lookups, _FIRST_LOOKUP_S)
+
+    async def _apply(self, fleet: Fleet) -> None:
         wanted = self._wanted()
         known, self._addresses = self._addresses, list(wanted)
         gone = [address for address in known if address not in wanted]

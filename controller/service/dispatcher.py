@@ -1,12 +1,12 @@
-"""Drives the core with real time and real backends. It is the only way to a backend."""
+"""Drives one model's core with real time and real backends. It is the only way to a backend."""
 
 import asyncio
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,13 +23,15 @@ from controller.backends.backend import (
     WindowReply,
 )
 from controller.core.admission import Decision, Refusal
+from controller.core.overflow import next_review_s
 from controller.core.replicas import Fault, ReplicaProfile
 from controller.core.request import Attributes, Outcome, Request, Window
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.service.errors import RequestError, after_fault, refused, unavailable
-from controller.service.events import Arrived, Bypassed, Draining, Ended, Events, Returned, Served
+from controller.service.events import Arrived, Bypassed, Ended, Events, Moved, Returned, Served
 from controller.service.fleet import Endpoint, Fleet, Weights
+from controller.service.plausibility import HiddenCap
 from controller.service.record import RequestRecord, Stage
 
 log = logging.getLogger(__name__)
@@ -37,11 +39,14 @@ log = logging.getLogger(__name__)
 _PATROL_S = 0.25  # how late a backend's timeout can be
 _RETRY_S = 0.05  # while windows wait, since a pause or a hold on them ends with no event
 _MOST_EXPIRED_AT_ONCE = 100  # each wakes a task that writes a reply, and thousands would hold up the loop
+_MOST_MOVED_AT_ONCE = 100  # likewise
 _GRACE_S = 1.0  # a server that is stopping calls itself down, and still finishes what it has
 # One for the next free slot, and one more to cover the time that preparing another takes.
 _WINDOWS_AHEAD = 2
 
-_CallBackend = Callable[[RequestRecord, Backend, WindowQuery], Coroutine[Any, Any, WindowReply]]
+CallBackend = Callable[[RequestRecord, Backend, WindowQuery], Coroutine[Any, Any, WindowReply]]
+# Given a request's present model and those that have failed it, another that should serve it, or None.
+Reroute = Callable[["Dispatcher", Collection["Dispatcher"]], "Dispatcher | None"]
 
 
 class _PendingWindow(NamedTuple):
@@ -53,17 +58,26 @@ class _HungError(BackendError):
     pass
 
 
-class RequestHandle:
-    """A request's hold on the queue: where its windows go in and their replies come out."""
+class MovedError(Exception):
+    """In place of a window's reply: its request has gone to another model. Await `room`, and send it anew."""
 
-    def __init__(self, dispatcher: "Dispatcher", record: RequestRecord) -> None:
+
+class RequestHandle:
+    """A request's hold on a queue: where its windows go in and their replies come out."""
+
+    def __init__(self, dispatcher: "Dispatcher", record: RequestRecord, reroute: Reroute | None) -> None:
         self.record = record
+        self.dispatcher = dispatcher  # it can change until a window has been answered
+        self.has_arrived = False  # there
         self.admitted = False
         self.calls: dict[Window, asyncio.Task[WindowReply]] = {}  # its windows in flight
         self.weights: Weights | None = None  # that answered its first window
         self.on_close: Callable[[RequestError], None] = lambda _: None  # for a wait outside the queue
-        self._dispatcher = dispatcher
-        self._unanswered: set[asyncio.Future[WindowReply]] = set()
+        self._reroute = reroute
+        self._failed_by: list[Dispatcher] = []  # it never goes back, which bounds its moves
+        self._is_routed = False
+        self._review: asyncio.TimerHandle | None = None
+        self._unanswered: dict[asyncio.Future[WindowReply], None] = {}  # in the order sent
         self._changed = asyncio.Event()
         self._error: RequestError | None = None
         self._submitted_audio_s = 0.0
@@ -72,11 +86,34 @@ class RequestHandle:
         """Give the true length once it is decoded, or the language once it is detected."""
         audio_s = self.record.audio_s if audio_s is None else audio_s
         language = language or self.record.attributes.language
-        self._dispatcher.scheduler.revise(self.record, audio_s, language, time.monotonic())
+        self.dispatcher.scheduler.revise(self.record, audio_s, language, time.monotonic())
 
     def seek(self, position_s: float) -> None:
         """Say where in the recording the next window starts, so that skipped audio is not counted as work."""
         self.record.skipped_audio_s = position_s - self._submitted_audio_s
+
+    def route(self) -> None:
+        """Call before a window is prepared for `dispatcher`. At the first, the request may overflow."""
+        if not self._is_routed:
+            self._is_routed = True
+            self._move(self._failed_by)
+
+    def review_later(self, now: float) -> None:
+        """While none of it has been sent, ask now and then whether it should overflow after all."""
+        record = self.record
+
+        def review() -> None:
+            if not (record.dispatched_audio_s or record.served_windows or self._move(self._failed_by)):
+                self.review_later(max(at_s, time.monotonic()))
+
+        if (at_s := next_review_s(record, now)) < math.inf:
+            self._review = asyncio.get_running_loop().call_later(at_s - now, review)
+
+    def flee(self) -> bool:
+        """Leave a model that cannot serve it, if nothing has been answered yet and another can."""
+        if self.record.served_windows or not all(each.payload.query.repeatable for each in self.calls):
+            return False
+        return self._move([*self._failed_by, self.dispatcher])
 
     async def room(self) -> None:
         """Return when it has a place, and so few windows waiting that another is worth preparing."""
@@ -89,14 +126,17 @@ class RequestHandle:
     def submit(self, query: WindowQuery, *, again: bool = False) -> asyncio.Future[WindowReply]:
         """Queue one window. Audio that is sent `again` goes ahead of the request's other windows."""
         reply: asyncio.Future[WindowReply] = asyncio.get_running_loop().create_future()
-        self._unanswered.add(reply)
+        if not self.admitted and not self._error:  # it has moved, and waits for a place there
+            _fail(reply, MovedError())
+            return reply
+        self._unanswered[reply] = None
         self._submitted_audio_s += 0.0 if again else query.audio_s
         self.record.calls += 1
         if self._error:
             self.close(self._error)
         else:
             self.follow()
-            self._dispatcher.offer(
+            self.dispatcher.offer(
                 self, Window(self.record, query.audio_s, _PendingWindow(query, reply), again)
             )
         return reply
@@ -107,7 +147,7 @@ class RequestHandle:
         self.record.output_tokens += reply.tokens
         self.record.short_passes += reply.encoder_pass is EncoderPass.SHORT
         self.record.redone_passes += reply.encoder_pass is EncoderPass.REDONE
-        self._unanswered.discard(future := window.payload.reply)
+        self._unanswered.pop(future := window.payload.reply, None)
         if not future.done():
             future.set_result(reply)
 
@@ -115,11 +155,7 @@ class RequestHandle:
         """Wake whoever still waits on this request."""
         self._error = error
         self.on_close(error)
-        while self._unanswered:
-            if not (future := self._unanswered.pop()).done():
-                future.set_exception(error)
-                future.exception()  # only the first is likely to be awaited; asyncio would log the others
-        self.follow()
+        self._leave_queue(error)
 
     def follow(self) -> None:
         """Call when its place or its windows have changed."""
@@ -127,21 +163,45 @@ class RequestHandle:
         stage = Stage.INFERENCE if self.calls else Stage.QUEUEING
         self.record.stages.follow_windows(stage if self._unanswered else None)
 
+    def _move(self, failed_by: list["Dispatcher"]) -> bool:
+        record, present = self.record, self.dispatcher
+        if self._error or not self._reroute or (target := self._reroute(present, failed_by)) is None:
+            return False
+        present.give_up(self)
+        self.dispatcher, self._failed_by, self.calls = target, failed_by, {}
+        self.admitted = self.has_arrived = False
+        record.deadlines, record.calls = None, 0
+        record.dispatched_audio_s = self._submitted_audio_s = 0.0
+        self._leave_queue(MovedError())
+        target.take(self)
+        return True
+
+    def _leave_queue(self, error: Exception) -> None:
+        if self._review:
+            self._review.cancel()
+        for future in self._unanswered:
+            _fail(future, error)
+        self._unanswered.clear()
+        self.follow()
+
 
 class Dispatcher:
-    def __init__(self, settings: Settings, backends: Sequence[Backend]) -> None:
+    def __init__(self, settings: Settings, backends: Sequence[Backend], name: str = "") -> None:
+        self.name = name  # in the policy; empty if that lists no models
         self.scheduler = Scheduler(settings, [ReplicaProfile()] * len(backends))
         self.events = Events()
         self.fleet = Fleet(self.scheduler, backends, self.events, self._follow_health)
         self.handles: dict[Request, RequestHandle] = {}  # of the requests that have a place, or wait for one
         self.retries: Counter[Fault] = Counter()
+        self.overflows = False  # the policy lets its requests move
         self.draining = False
-        self.call_backend: _CallBackend = lambda _, backend, query: backend.transcribe(query)  # or tracing's
-        self._stopped = False
+        self.is_open = True  # until a drain has ended
+        self.hidden_cap = HiddenCap()
+        self.call_backend: CallBackend = lambda _, backend, query: backend.transcribe(query)
         self._admission = self.scheduler.admission
         self._calls: dict[Window, asyncio.Task[WindowReply]] = {}
         self._taken_back: dict[Window, BackendError] = {}
-        self._drain_holds = 0
+        self._stranded: deque[RequestHandle] = deque()  # yet to be offered to another model
         self._idle = asyncio.Event()
         self._next_patrol: asyncio.TimerHandle | None = None
         self._next_patrol_s = math.inf
@@ -160,12 +220,25 @@ class Dispatcher:
     def model(self) -> str:
         return self.fleet.model
 
+    @property
+    def backend_names(self) -> list[str]:
+        """What its servers call the model, the most telling first."""
+        weights = self.fleet.capabilities.weights if self.fleet.capabilities else ""
+        return [name for name in (weights, self.fleet.model) if name]
+
+    @property
+    def public_name(self) -> str:
+        return self.name or next(iter(self.backend_names), "")
+
+    def has_room(self, request: Request) -> bool:
+        return self.scheduler.pool.any_up and self._admission.occupancy.has_room(request)
+
     def kappa(self, attributes: Attributes) -> float:
         return self.scheduler.kappas.of(attributes.language, attributes.task)
 
     def windows_in_flight(self, now: float) -> list[Returned]:
         """As if they returned now."""
-        return [_as_returned(window, self.fleet.endpoints[window.replica], now) for window in self._calls]
+        return [self._as_returned(window, now) for window in self._calls]
 
     def unready(self) -> RequestError:
         return _stopping() if self.draining else self._refused_unread(Refusal.NO_BACKEND)
@@ -186,20 +259,19 @@ class Dispatcher:
 
     @asynccontextmanager
     async def admit(
-        self, record: RequestRecord, *, during_drain: bool = False
+        self, record: RequestRecord, *, during_drain: bool = False, reroute: Reroute | None = None
     ) -> AsyncIterator[RequestHandle]:
         """Hold a place in the queue for a request whose capture has ended. Raises RequestError.
 
-        `during_drain` is for work that `holding_drain` covers.
+        `during_drain` is for work that `Models.holding_drain` covers.
         """
-        if self._stopped or (self.draining and not during_drain):
+        if not self.is_open or (self.draining and not during_drain):
             raise _stopping()
         record.arrived_s = record.stages.captured_s
         record.stages.enter(Stage.QUEUEING)  # a full queue may make it wait for a place
-        handle = self.handles[record] = RequestHandle(self, record)
+        handle = RequestHandle(self, record, reroute)
         try:
-            self._admission.admit(record, time.monotonic())
-            self._dispatch()
+            self.take(handle)
             await handle.room()
             record.stages.enter(Stage.PREPROCESSING)
             yield handle
@@ -208,18 +280,33 @@ class Dispatcher:
                 self.scheduler.demand.count(None, time.monotonic(), refused=True)  # it was never decoded
             raise
         finally:
-            self._release(record, _left_the_queue())
+            handle.dispatcher._release(record, _left_the_queue())
+
+    def take(self, handle: RequestHandle) -> None:
+        handle.record.model = self.public_name
+        self.handles[handle.record] = handle
+        self._admission.admit(handle.record, time.monotonic())
+        self._dispatch()
+
+    def give_up(self, handle: RequestHandle) -> None:
+        """Another model is about to take it."""
+        self._admission.release(handle.record, time.monotonic())
+        self._forget(handle)
+        self.events.publish(Moved(handle.record))
+        self._follow_admission()
 
     def offer(self, handle: RequestHandle, window: Window) -> None:
         record, now = handle.record, time.monotonic()
         self.scheduler.offer(window, now)
         if math.isnan(record.prepare_s):
             record.prepare_s = now - record.arrived_s
-            self._announce(record, now)
+        if self.overflows and not (handle.has_arrived or record.is_job or record.overflowed_from):
+            handle.review_later(now)
+        self._announce(handle, now)
         self._dispatch()
 
     def end(self, record: RequestRecord) -> None:
-        """End a request for a transcript, once its reply has gone or its client has. Call it exactly once."""
+        """See `Models.end`."""
         self._release(record, _left_the_queue())
         record.close()
         record.objectives = self.scheduler.settings.objectives
@@ -230,28 +317,19 @@ class Dispatcher:
         record.close()
         self.events.publish(Bypassed(record, is_poll))
 
-    @contextmanager
-    def holding_drain(self) -> Iterator[None]:
-        """For work that was accepted before it had a request, such as an upload or a live stream."""
-        self._drain_holds += 1
-        try:
-            yield
-        finally:
-            self._drain_holds -= 1
-            self._idle.set()
+    def stop_admitting(self) -> None:
+        self.draining = True
+        self._stop([request for request, handle in self.handles.items() if not handle.admitted])
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and give those already accepted this long to finish."""
-        if not self.draining:
-            self.draining = True
-            self.events.publish(Draining())
-        self._stop([request for request, handle in self.handles.items() if not handle.admitted])
+        self.stop_admitting()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self.handles or self._drain_holds:
+                while self.handles:
                     self._idle.clear()
                     await self._idle.wait()
-        self._stopped = True
+        self.is_open = False
         self._stop(list(self.handles))
 
     async def close(self) -> None:
@@ -263,9 +341,11 @@ class Dispatcher:
         if self._next_patrol:
             self._next_patrol.cancel()
 
-    def _announce(self, record: RequestRecord, now: float) -> None:
-        if not record.is_job:  # which is no traffic to plan for, and is judged by no objective
-            self.events.publish(Arrived(record, now))
+    def _announce(self, handle: RequestHandle, now: float) -> None:
+        # A job is no traffic to plan for, and is judged by no objective.
+        if not handle.has_arrived and not handle.record.is_job:
+            handle.has_arrived = True
+            self.events.publish(Arrived(handle.record, now))
 
     def _stop(self, requests: list[Request]) -> None:
         for request in reversed(requests):  # or each would make room for the next
@@ -281,8 +361,11 @@ class Dispatcher:
             self._follow_admission()
 
     def _close(self, request: Request, error: RequestError) -> None:
-        handle = self.handles.pop(request)
+        self._forget(handle := self.handles[request])
         handle.close(error)
+
+    def _forget(self, handle: RequestHandle) -> None:
+        del self.handles[handle.record]
         for window, call in handle.calls.items():
             # A stock model runs on regardless, so its slot is not free until it replies.
             if self.fleet.endpoints[window.replica].backend.capabilities.cancels:
@@ -298,7 +381,7 @@ class Dispatcher:
                 handle.follow()
                 continue
             if not handle.admitted:
-                self._announce(handle.record, time.monotonic())
+                self._announce(handle, time.monotonic())
             self._close(decision.request, refused(decision, self.scheduler, self.fleet.trouble))
 
     def _follow_health(self) -> None:
@@ -336,8 +419,9 @@ class Dispatcher:
         weights: Weights | None,
         call: asyncio.Task[WindowReply],
     ) -> None:
-        del self._calls[window], handle.calls[window]
-        self.events.publish(_as_returned(window, endpoint, time.monotonic()))
+        del self._calls[window]
+        handle.calls.pop(window, None)  # unless its request has moved
+        self.events.publish(self._as_returned(window, time.monotonic()))
         taken_back = self._taken_back.pop(window, None)
         error = taken_back if call.cancelled() else call.exception()
         try:
@@ -348,7 +432,7 @@ class Dispatcher:
                 outcome = Outcome.INVALID if error else Outcome.FAILED
                 self._release(window.request, RequestError(outcome, str(error or "The call was cancelled.")))
             else:
-                self._failed(handle.record, window, endpoint, error)
+                self._failed(handle, window, endpoint, error)
         finally:  # a fault in learning must not stop the queue
             handle.follow()
             self.fleet.release(endpoint)
@@ -359,30 +443,33 @@ class Dispatcher:
     ) -> None:
         endpoint, now = self.fleet.endpoints[window.replica], time.monotonic()
         sent_s = endpoint.replica.running[window]
-        handle.weights = handle.weights or weights
-        if weights and handle.weights and not weights.same_as(handle.weights):
-            message = "The server changed to other weights in the middle of this recording. Send it again."
-            self._release(window.request, unavailable(message))
-        handle.answer(window, reply)
+        if handle.dispatcher is self:
+            handle.weights = handle.weights or weights
+            if weights and handle.weights and not weights.same_as(handle.weights):
+                message = (
+                    "The server changed to other weights in the middle of this recording. Send it again."
+                )
+                self._release(window.request, unavailable(message))
+            handle.answer(window, reply)
         self.scheduler.finish(
             window, now, reply.tokens, language=reply.language, whole=reply.finish is Finish.STOP
         )
         address = endpoint.backend.address
         self.events.publish(
-            Served(address, window.audio_s, reply.tokens, sent_s, now - sent_s, reply.encoder_pass)
+            Served(address, window.audio_s, reply.tokens, sent_s, now - sent_s, reply.encoder_pass, self.name)
         )
 
     def _failed(
-        self, record: RequestRecord, window: Window, endpoint: Endpoint, error: BaseException
+        self, handle: RequestHandle, window: Window, endpoint: Endpoint, error: BaseException
     ) -> None:
         if not isinstance(error, BackendError):
             log.error("a call to %s went wrong", endpoint.backend.address, exc_info=error)
             error = BackendError("The call to the backend went wrong.")
         fault, alone = _fault_of(error), self.scheduler.pool.was_alone(window)
-        verdict = self.scheduler.fail(
-            window, fault, time.monotonic(), repeatable=window.payload.query.repeatable
-        )
-        if verdict.resent:
+        record, repeatable = handle.record, window.payload.query.repeatable
+        verdict = self.scheduler.fail(window, fault, time.monotonic(), repeatable=repeatable)
+        # Audio that crashes a server even alone must not take the next model down too.
+        if verdict.resent or (repeatable and not alone and record in self.handles and handle.flee()):
             self.retries[fault] += 1
             record.retries += 1
         else:
@@ -406,6 +493,7 @@ class Dispatcher:
                     self._take_back(window, _HungError(cause))
                 if settings.attempts > 1:
                     self._evacuate(endpoint, now)
+            self._move_stranded(now)
         finally:
             self._dispatch()
 
@@ -423,14 +511,34 @@ class Dispatcher:
             if window.payload.query.repeatable:
                 self._take_back(window, error)
 
+    def _move_stranded(self, now: float) -> None:
+        """With no replica up, offer the requests to another model, a few at a time."""
+        if self.scheduler.pool.any_up:
+            self._stranded.clear()
+            return
+        endpoints = self.fleet.endpoints
+        self._stranded = self._stranded or deque(self.handles.values())
+        for _ in range(min(len(self._stranded), _MOST_MOVED_AT_ONCE)):
+            handle = self._stranded.popleft()
+            if handle.dispatcher is self and all(
+                now > endpoints[window.replica].down_since_s + _GRACE_S for window in handle.calls
+            ):
+                handle.flee()
+
     def _take_back(self, window: Window, error: BackendError) -> None:
         if self._calls[window].cancel():
             self._taken_back.setdefault(window, error)
 
+    def _as_returned(self, window: Window, now: float) -> Returned:
+        request, endpoint = window.request, self.fleet.endpoints[window.replica]
+        flight = (endpoint.backend.address, endpoint.replica.running[window], now)
+        return Returned(request.serial, request.attributes, window.audio_s, *flight, self.public_name)
 
-def _as_returned(window: Window, endpoint: Endpoint, now: float) -> Returned:
-    request, sent_s = window.request, endpoint.replica.running[window]
-    return Returned(request.serial, request.attributes, window.audio_s, endpoint.backend.address, sent_s, now)
+
+def _fail(future: asyncio.Future[WindowReply], error: Exception) -> None:
+    if not future.done():
+        future.set_exception(error)
+        future.exception()  # only the first is likely to be awaited; asyncio would log the others
 
 
 def _stopping() -> RequestError:

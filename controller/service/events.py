@@ -28,6 +28,7 @@ class Served(NamedTuple):
     sent_s: float
     latency_s: float
     encoder_pass: EncoderPass
+    model: str  # its name in the policy
 
 
 class Returned(NamedTuple):
@@ -39,6 +40,13 @@ class Returned(NamedTuple):
     address: str
     sent_s: float
     returned_s: float
+    model: str  # as in a record
+
+
+class Moved(NamedTuple):
+    """A request has left this model's queue for another's, where it arrives again."""
+
+    record: RequestRecord
 
 
 class Ended(NamedTuple):
@@ -64,12 +72,13 @@ class Draining(NamedTuple):
     """The daemon has begun to stop."""
 
 
-Event = Arrived | Served | Returned | Ended | Bypassed | NewWeights | Draining
+Event = Arrived | Served | Returned | Moved | Ended | Bypassed | NewWeights | Draining
 _Kind = TypeVar("_Kind", bound=Event)
 
 
 class Events:
     def __init__(self) -> None:
+        self.parent: Events | None = None  # a model's events are also the daemon's
         self._readers: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
 
     def subscribe(self, kind: type[_Kind], reader: Callable[[_Kind], object]) -> None:
@@ -81,3 +90,5 @@ class Events:
                 reader(event)
             except Exception:  # the queue must go on, and the other readers are still owed the event
                 log.exception("a reader of %s went wrong", type(event).__name__)
+        if self.parent:
+            self.parent.publish(event)

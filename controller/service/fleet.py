@@ -253,7 +253,7 @@ class Fleet:
             listed = "".join(f"\n  {address} has {weights}" for address, weights in seen.items())
             raise UnsuitableModelError(
                 f"The servers have different weights, and cannot share one queue:{listed}\n"
-                "Give every replica the same weights, or run a daemon for each model. A server that gives no "
+                "Give every replica the same weights, or list each in models. A server that gives no "
                 "fingerprint of its weights is known by their name or path, so those must be the same too."
             )
 

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from controller.audio.recording import Space
 from controller.core.request import Attributes, Outcome, Request
+from controller.core.scheduler import Scheduler
 from controller.policy import Policy
 from controller.policy.values import format_duration, format_size
-from controller.service.dispatcher import Dispatcher
 from controller.service.errors import MOST_RETRY_AFTER_S, InvalidRequestError, RequestError, retry_after_s
 from controller.service.events import Arrived
 from controller.service.live_policy import LivePolicy
+from controller.service.models import Models
 from controller.service.quotas import Quotas
+from controller.service.record import RequestRecord
 
 
 class _Waiter(NamedTuple):
@@ -120,7 +122,7 @@ class Claim(AbstractContextManager["Claim"]):
 
 
 class Intake:
-    def __init__(self, policy: LivePolicy, dispatcher: Dispatcher) -> None:
+    def __init__(self, policy: LivePolicy, models: Models) -> None:
         self.uploads = FairSemaphore()  # in progress; the others count bytes
         self.memory = FairSemaphore()
         self.spool = FairSemaphore()
@@ -130,16 +132,20 @@ class Intake:
         self.live_connections = FairSemaphore()
         self.jobs = FairSemaphore()  # stored, ended or not
         self.job_bytes = FairSemaphore()
-        self._dispatcher = dispatcher
-        self.quotas = Quotas(policy.current.access, lambda: dispatcher.scheduler.backlog_s)
-        dispatcher.events.subscribe(Arrived, lambda event: self.quotas.arrived(event.record))
+        self._models = models
+        self.quotas = Quotas(policy.current.access, lambda: self._busiest.backlog_s)
+        models.events.subscribe(Arrived, lambda event: self.quotas.arrived(event.record))
         self._reconfigure(policy.current)
         policy.on_change(self._reconfigure)
 
-    def check_room(self, attributes: Attributes) -> None:
+    @property
+    def _busiest(self) -> Scheduler:
+        return max((each.scheduler for each in self._models.dispatchers), key=lambda each: each.backlog_s)
+
+    def check_room(self, record: RequestRecord) -> None:
         """Raise RequestError for a request that would be refused once it was read."""
-        self.quotas.check(attributes.tenant)
-        self._dispatcher.check_room(attributes)
+        self.quotas.check(record.attributes.tenant)
+        self._models.check_room(record)
 
     def uploading(self, tenant: str) -> Claim:
         claim = Claim(self.uploads, tenant)
@@ -155,7 +161,7 @@ class Intake:
         return claim
 
     def full(self, semaphore: FairSemaphore, key: str, code: str) -> RequestError:
-        wait_s = retry_after_s(self._dispatcher.scheduler)
+        wait_s = retry_after_s(self._busiest)
         message = f"The server has no room for more audio ({key} is {format_size(semaphore.total)})."
         return RequestError(Outcome.REJECTED, message, retry_after_s=wait_s, code=code)
 

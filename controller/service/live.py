@@ -64,6 +64,7 @@ class Completed(NamedTuple):
     audio_s: float
     language: str | None
     scored: list[TimedSegment] | None  # its segments, if their log-probabilities were asked for
+    model: str | None  # that served it, if the policy lists models
 
 
 class Failed(NamedTuple):
@@ -120,7 +121,7 @@ class LiveItems:
         for task in self._tasks:
             task.cancel()
         while self._items:
-            self._services.dispatcher.end(self._items.popleft().record)
+            self._services.models.end(self._items.popleft().record)
 
     async def _transcribe(
         self, item: _Item, before: _Item | None, utterance: Utterance, options: Options
@@ -144,21 +145,23 @@ class LiveItems:
             if options.fixes_language:
                 self._detected_language = transcription.fixed_language or self._detected_language
             scored = heard if options.logprobs else None
-            ending = Completed(record.id, transcript, item.audio_s, transcription.language, scored)
+            model = record.model if record.attributes.model else None
+            ending = Completed(record.id, transcript, item.audio_s, transcription.language, scored, model)
         record.stages.enter(Stage.SENDING)  # which includes the wait for earlier items
         self._tell_in_turn(item, ending)
 
     async def _informed(self, options: Options, item: _Item, before: _Item | None) -> Options:
         """`options`, with what the speech so far has shown."""
         services = self._services
-        if services.policy.current.realtime.context and services.dispatcher.capabilities.takes_prompt:
+        able = services.models.named(options.attributes.model).fleet.capabilities
+        if services.policy.current.realtime.context and (able is None or able.takes_prompt):
             if before:
                 item.record.stages.enter(Stage.QUEUEING)
                 with suppress(TimeoutError):  # Python 3.11's `wait_for` can swallow a cancellation
                     async with asyncio.timeout(item.due_s - time.monotonic()):
                         await before.next_may_go.wait()
             if options.attributes.language in (None, self._context_language):
-                options = replace(options, prompt=f"{options.prompt} {self._context}".strip())
+                options = replace(options, context=self._context)
         options = replace(options, beams=services.policy.current.realtime.beams)
         if options.attributes.language is not None:
             return options
@@ -190,7 +193,7 @@ class LiveItems:
                 self._remember(note)
             if not isinstance(note, Text):
                 self.waiting_audio_s -= self._items.popleft().audio_s
-                self._services.dispatcher.end(first.record)
+                self._services.models.end(first.record)
                 first.next_may_go.set()
         if not self._items:
             self.waiting_audio_s = 0.0  # without the sum's rounding
@@ -211,6 +214,7 @@ class LiveSession:
         self.options = options  # for the utterances still to be committed
         self.items = LiveItems(services, tell)
         self.trace_headers: tuple[tuple[str, str], ...] = ()  # for their records
+        self.may_overflow = True
         self._policy = services.policy
         self._tell = tell
         self._encoding = encoding
@@ -358,6 +362,7 @@ class LiveSession:
             id=item_id,
             stages=stages,
             trace_headers=self.trace_headers,
+            may_overflow=self.may_overflow,
         )
         self.items.add(utterance, self.options, record)
         self._previous_item_id, self._item_id, self._speech_began_s = item_id, None, None

@@ -45,6 +45,8 @@ class LivePolicy:
         self.reloads = 0
         self.failed_reloads = 0
         self.trouble: str | None = None  # why the file on disk is not the policy in force
+        # It starts what a new policy needs, before that applies. It raises PolicyError.
+        self.prepare: Callable[[Policy, str], Awaitable[None]] | None = None
         self._first = policy
         self._listeners: list[Callable[[Policy], None]] = []
 
@@ -147,7 +149,10 @@ class _PolicyReloader:
     async def read(self, asked: bool) -> None:
         try:
             new = await asyncio.to_thread(self._snapshot)
-            self._guard.accept(new)
+            self._guard.check(new)
+            if self._live.prepare and self._differs(new):
+                await self._live.prepare(new.policy, new.tree.file)
+            self._guard.start_from(new)
         except PolicyError as error:
             self._live.refuse(str(error))
             for line in str(error).splitlines():

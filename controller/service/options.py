@@ -30,6 +30,7 @@ class Options:
     languages: tuple[str, ...] = ()  # with no language given, it is one of these; empty for any
     names_language: bool = False  # the reply will say which was detected
     logprobs: bool = False  # the reply will have those of the words
+    context: str = ""  # the text before, which follows the prompt where the model takes one
 
     @property
     def is_timed(self) -> bool:
@@ -54,6 +55,24 @@ def fit(options: Options, capabilities: Capabilities, default_language: str | No
     if language == options.attributes.language:
         return options
     return replace(options, attributes=replace(options.attributes, language=language))
+
+
+def can_stand_in(other: Capabilities, asked: Capabilities, options: Options) -> bool:
+    """Whether another model can do all that the one asked for would, given options that were fitted to that.
+
+    A model of one language would take any speech for it, and so cannot stand in where that is to be detected.
+    """
+    try:
+        keeps_language = fit(options, other, None) is options
+    except InvalidRequestError:
+        return False
+    loses_words = asked.gives_words and not other.gives_words
+    loses_times = (asked.gives_words or asked.gives_segments) and not (
+        other.gives_words or other.gives_segments
+    )
+    return (
+        keeps_language and not (options.logprobs and loses_words) and not (options.is_timed and loses_times)
+    )
 
 
 def _language_among(languages: tuple[str, ...], can: Capabilities, default: str | None) -> str | None:

@@ -16,7 +16,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
 from typing import Protocol
 
@@ -147,7 +147,7 @@ def trace_headers_in(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
 
 @dataclass(slots=True, eq=False)
 class RequestRecord(Request):
-    """Its frontend opens it, says what became of it, and ends it with `Dispatcher.end`.
+    """Its frontend opens it, says what became of it, and ends it with `Models.end`.
 
     It never holds a transcript, a prompt, a file name or a key.
     """
@@ -160,7 +160,9 @@ class RequestRecord(Request):
     id: str = field(default_factory=request_id)
     stages: StageClock = field(default_factory=StageClock)
     trace_headers: tuple[tuple[str, str], ...] = ()
+    may_overflow: bool = True
 
+    model: str | None = None  # that serves it, by the name that clients see; None until one is chosen
     prepare_s: float = math.nan  # until its first window was ready
     calls: int = 0  # windows queued
     retries: int = 0  # times that one was sent again after a fault
@@ -180,6 +182,14 @@ class RequestRecord(Request):
     @property
     def missed(self) -> list[str]:
         return [each.name for each in self.objectives if each.missed_by(self)]
+
+    @property
+    def overflowed_from(self) -> str | None:
+        asked = self.attributes.model
+        return asked if asked and self.model not in (None, asked) else None
+
+    def ask_for(self, name: str, public_name: str) -> None:
+        self.attributes, self.model = replace(self.attributes, model=name), public_name
 
     def uploaded(self) -> None:
         self.stages.enter(Stage.PREPROCESSING)

@@ -71,7 +71,8 @@ class _State(_Stored):
 
 
 class StateStore:
-    def __init__(self, scheduler: Scheduler, addresses: list[str], folder: Path) -> None:
+    def __init__(self, scheduler: Scheduler, addresses: list[str], folder: Path, name: str = "") -> None:
+        self._name = name  # the policy's, since two models may have one name at their servers
         self._scheduler = scheduler
         self._addresses = addresses  # the caller keeps it in step with the replicas
         self._folder = folder
@@ -82,7 +83,7 @@ class StateStore:
     def recall(self, backend: Backend) -> None:
         """Start from what was saved for this model."""
         capabilities = backend.capabilities
-        self._model = " ".join(filter(None, (backend.model, capabilities.weights)))
+        self._model = " ".join(filter(None, (self._name, backend.model, capabilities.weights)))
         digest = hashlib.sha256(self._model.encode()).hexdigest()[:8]
         self._path = self._folder / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', self._model)[:80]}-{digest}.json"
         state = self._read(self._path)

@@ -14,16 +14,17 @@ from controller.audio.reader import DecodePools, WindowReader
 from controller.audio.recording import Recording
 from controller.audio.samples import to_samples, to_seconds
 from controller.audio.windows import CutRules, Skip, Window
-from controller.backends.backend import WindowQuery, WindowReply
+from controller.backends.backend import Capabilities, WindowQuery, WindowReply
 from controller.core.request import Attributes, Outcome, Task
 from controller.policy.schema import AudioPolicy
 from controller.service.checker import Sent, WindowChecker, untranscribed_warning
 from controller.service.detection import detecting_among
-from controller.service.dispatcher import Dispatcher, RequestHandle
+from controller.service.dispatcher import Dispatcher, MovedError, RequestHandle
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.live_policy import LivePolicy
-from controller.service.options import Options, fit
-from controller.service.plausibility import HiddenCap, window_samples
+from controller.service.models import CanServe, Models
+from controller.service.options import Options, can_stand_in, fit
+from controller.service.plausibility import window_samples
 from controller.service.quotas import Quotas
 from controller.service.record import RequestRecord, Stage
 from controller.service.segments import TimedSegment, separator_for, to_segments
@@ -31,6 +32,8 @@ from controller.service.segments import TimedSegment, separator_for, to_segments
 # Windows sent and not yet handed on. This bounds a request's memory, however slowly its client reads.
 _MAX_OPEN_WINDOWS = 32
 _LEAST_REMAINDER_SAMPLES = to_samples(0.1)  # less, between two cuts, is a piece of the pause that both are in
+# For a model that has never been up. Whichever stands in for it must then do all that is asked.
+_UNKNOWN = Capabilities(detects_language=True, takes_prompt=True, takes_temperature=True, gives_words=True)
 
 
 class Reader(Protocol):
@@ -51,6 +54,11 @@ class Reader(Protocol):
 
 class Place(Protocol):
     """Where they go: a `RequestHandle`, or a protocol's wrapping of one."""
+
+    @property
+    def dispatcher(self) -> Dispatcher: ...
+
+    def route(self) -> None: ...
 
     def submit(self, query: WindowQuery, *, again: bool = False) -> asyncio.Future[WindowReply]: ...
 
@@ -90,11 +98,8 @@ class Transcript:
 
 
 class Transcriber:
-    def __init__(
-        self, dispatcher: Dispatcher, pools: DecodePools, policy: LivePolicy, quotas: Quotas
-    ) -> None:
-        self.dispatcher = dispatcher
-        self.hidden_cap = HiddenCap()
+    def __init__(self, models: Models, pools: DecodePools, policy: LivePolicy, quotas: Quotas) -> None:
+        self._models = models
         self._live = policy
         self._pools = pools
         self._quotas = quotas
@@ -115,12 +120,6 @@ class Transcriber:
             policy.max_pause,
         )
 
-    @property
-    def max_open_windows(self) -> int:
-        """Of one recording. More than keeps every replica busy would only hold memory, here and there."""
-        parallel = self.dispatcher.capabilities.parallel_windows or _MAX_OPEN_WINDOWS
-        return min(2 * parallel * len(self.dispatcher.fleet.endpoints) + 2, _MAX_OPEN_WINDOWS)
-
     @asynccontextmanager
     async def admit(
         self, recording: Recording, options: Options, rules: CutRules | None = None, *, record: RequestRecord
@@ -132,8 +131,9 @@ class Transcriber:
             recording.close()
             raise
         with closing(self.open(recording, options, rules or self.rules)) as reader:
-            async with self.transcribe(reader, options, record) as transcription:
-                self.dispatcher.handles[record].on_close = recording.space.stop_waiting
+            async with self.transcribe(
+                reader, options, record, recording.space.stop_waiting
+            ) as transcription:
                 yield transcription
 
     def open(self, recording: Recording, options: Options, rules: CutRules) -> WindowReader:
@@ -155,32 +155,62 @@ class Transcriber:
 
     def fitted(self, options: Options, record: RequestRecord) -> Options:
         record.attributes = options.attributes  # for the log, if they are refused
-        options = fit(options, self.dispatcher.capabilities, self._live.current.backend.default_language)
+        asked = self._models.named(options.attributes.model)
+        record.model = asked.public_name
+        if asked.fleet.capabilities is None and not any(it.ready for it in self._models.candidates(record)):
+            raise asked.unready()
+        options = fit(
+            options, asked.fleet.capabilities or _UNKNOWN, self._live.current.backend.default_language
+        )
         record.attributes = options.attributes
         return options
 
     @asynccontextmanager
     async def transcribe(
-        self, reader: Reader, options: Options, record: RequestRecord
+        self,
+        reader: Reader,
+        options: Options,
+        record: RequestRecord,
+        on_close: Callable[[RequestError], None] = lambda _: None,
     ) -> AsyncIterator["Transcription"]:
         """The request lasts as long as the block, and fails with RequestError.
 
         A drain does not refuse it: it is for the protocol to refuse audio that begins after one.
         """
-        async with self.queued(record, reader.duration_s, options.deadline_s, during_drain=True) as handle:
+        asked = self._models.named(options.attributes.model).fleet.capabilities or _UNKNOWN
+
+        def can_serve(model: Dispatcher) -> bool:
+            return (able := model.fleet.capabilities) is not None and can_stand_in(able, asked, options)
+
+        async with self.queued(
+            record, reader.duration_s, options.deadline_s, can_serve, during_drain=True
+        ) as handle:
+            handle.on_close = on_close
             transcription = Transcription(self, reader, handle, options, record)
             async with aclosing(transcription.passages):
                 yield transcription
 
     @asynccontextmanager
     async def queued(
-        self, record: RequestRecord, audio_s: float, deadline_s: float, *, during_drain: bool
+        self,
+        record: RequestRecord,
+        audio_s: float,
+        deadline_s: float,
+        can_serve: CanServe,
+        *,
+        during_drain: bool,
     ) -> AsyncIterator[RequestHandle]:
-        """A place in the queue, within the tenant's quotas."""
+        """A place in a queue, within the tenant's quotas."""
         record.audio_s, record.client_deadline_s = audio_s, deadline_s
         with self._quotas.metering(record):
-            async with self.dispatcher.admit(record, during_drain=during_drain) as handle:
+            async with self._models.admit(record, can_serve, during_drain=during_drain) as handle:
                 yield handle
+
+
+def max_open_windows(dispatcher: Dispatcher) -> int:
+    """Of one recording. More than keeps every replica busy would only hold memory, here and there."""
+    parallel = dispatcher.capabilities.parallel_windows or _MAX_OPEN_WINDOWS
+    return min(2 * parallel * len(dispatcher.fleet.endpoints) + 2, _MAX_OPEN_WINDOWS)
 
 
 class Transcription:
@@ -198,8 +228,7 @@ class Transcription:
         self._handle = handle
         self.output_tokens = 0
         self.passages = self._in_order()
-        self._transcriber = transcriber
-        self._dispatcher = transcriber.dispatcher
+        self._checked_model = handle.dispatcher  # that the checkers were made for
         self._policy = transcriber.policy
         self._reader = reader
         self._options = options
@@ -255,14 +284,23 @@ class Transcription:
         windows = await self._read()
         if self._reader.finished and len(windows) <= 1 and not self._resumed:  # a clip needs no tasks
             for window in windows:
-                self._handle.seek(self.duration_s - to_seconds(len(window.samples)))  # both ends are skipped
+                self._handle.route()
+                heard = (
+                    window.closed_up()
+                    if self._handle.dispatcher.capabilities.short_windows
+                    else window.samples
+                )
+                self._handle.seek(
+                    self.duration_s - to_seconds(len(heard))
+                )  # both ends and any pauses are skipped
                 yield await self._passage(self._submit(window))
             return
         beams = self._options.beams if self._reader.finished else self._policy.beams
         self._options = replace(self._options, beams=beams, fixes_language=True)
         self._resume()
         sent: asyncio.Queue[asyncio.Task[Passage] | None] = asyncio.Queue()
-        room = asyncio.Semaphore(self._transcriber.max_open_windows)
+        self._handle.route()
+        room = asyncio.Semaphore(max_open_windows(self._handle.dispatcher))
         sender = asyncio.create_task(self._send_all(windows, sent, room))
         sender.add_done_callback(lambda _: sent.put_nowait(None))
         try:
@@ -305,11 +343,9 @@ class Transcription:
                 await asyncio.wait([task])  # it may decide the language of the rest
 
     async def _read(self) -> list[Window]:
-        attributes = self._options.attributes
-        kappa = self._dispatcher.kappa(
-            Attributes(attributes.task, attributes.language or self.fixed_language)
-        )
-        fitting = window_samples(self._dispatcher.capabilities.max_tokens, kappa)
+        attributes, model = self._options.attributes, self._handle.dispatcher
+        kappa = model.kappa(Attributes(attributes.task, attributes.language or self.fixed_language))
+        fitting = window_samples(model.capabilities.max_tokens, kappa)
         believed_s = self._reader.duration_s
         with _decoding_errors(), self._stages.decoding(self._reader):
             windows = await self._reader.read(min(fitting, to_samples(self._policy.window)))
@@ -318,13 +354,17 @@ class Transcription:
         return [part for it in windows for part in _outside(self._resumed, it)] if self._resumed else windows
 
     def _checker(self, channel: int | None) -> WindowChecker:
+        if (model := self._handle.dispatcher) is not self._checked_model:  # and so none has had a reply
+            self._checked_model, self._checkers = model, {}
         if channel not in self._checkers:
-            languages, submit = self._options.languages, self._handle.submit
+            options, languages, submit = self._options, self._options.languages, self._handle.submit
+            if options.context and model.capabilities.takes_prompt:
+                options = replace(options, prompt=f"{options.prompt} {options.context}".strip())
             self._checkers[channel] = WindowChecker(
                 detecting_among(languages, submit) if languages else submit,
-                self._dispatcher,
-                self._transcriber.hidden_cap,
-                self._options,
+                model,
+                model.hidden_cap,
+                options,
                 speech_margin_db=self._policy.speech_margin_db,
             )
         return self._checkers[channel]
@@ -342,6 +382,9 @@ class Transcription:
         return passage
 
     async def _passage(self, sent: Sent) -> Passage:
+        while await _has_moved(sent):
+            await self._handle.room()
+            sent = self._submit(sent.window)
         window, checker, known = sent.window, self._checkers[sent.window.channel], self.language
         segments, tokens = [], Counter[str]()
         for checked in await checker.check(sent):
@@ -359,6 +402,15 @@ class Transcription:
             self._handle.revise(language=self.language)
         lost_s = [it for it in checker.untranscribed_s if window.start <= to_samples(it[0]) < window.end]
         return Passage(window.start, window.end, window.channel, segments, tokens, checker.language, lost_s)
+
+
+async def _has_moved(sent: Sent) -> bool:
+    """Waits for the window's reply, or for its request to go to another model."""
+    try:
+        await sent.reply
+    except MovedError:
+        return True
+    return False
 
 
 def _outside(passages: Sequence[Passage], window: Window) -> list[Window]:

@@ -12,8 +12,8 @@ from itertools import chain, islice, takewhile
 
 from controller.core.request import Outcome
 from controller.core.slo import Objective
-from controller.service.dispatcher import Dispatcher
 from controller.service.events import Bypassed, Ended, Returned
+from controller.service.models import Models
 from controller.service.record import RequestRecord, Stage
 from controller.telemetry.log import fields_of
 from controller.telemetry.traffic import Json, unix_time
@@ -25,20 +25,18 @@ _LEAST_WAIT_S = 0.005  # any window spends a moment in the queue
 
 
 class Explainer:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self._requests: deque[RequestRecord] = deque(maxlen=REQUESTS_KEPT)
         self._misses: deque[RequestRecord] = deque(maxlen=MISSES_KEPT)  # or others would push them out
         self._windows: deque[Returned] = deque(maxlen=WINDOWS_KEPT)
-        dispatcher.events.subscribe(Ended, lambda event: self._keep(event.record))
-        dispatcher.events.subscribe(
-            Bypassed, lambda event: None if event.is_poll else self._keep(event.record)
-        )
-        dispatcher.events.subscribe(Returned, self._windows.append)
+        models.events.subscribe(Ended, lambda event: self._keep(event.record))
+        models.events.subscribe(Bypassed, lambda event: None if event.is_poll else self._keep(event.record))
+        models.events.subscribe(Returned, self._windows.append)
 
     def explain(self, request_id: str) -> list[Json]:
         """Newest first, since a client may send one id again when it retries."""
-        still_open = (handle.record for handle in self._dispatcher.handles.values())
+        still_open = (handle.record for each in self._models.dispatchers for handle in each.handles.values())
         known = chain(still_open, self._requests, self._misses)
         # A job's record covers only its next windows.
         found = {each for each in known if each.id == request_id and not each.is_job}
@@ -67,7 +65,8 @@ class Explainer:
         objectives = record.objectives
         if is_open:
             record.stages.book()
-            objectives = self._dispatcher.scheduler.settings.objectives
+            model = next(each for each in self._models.dispatchers if record in each.handles)
+            objectives = model.scheduler.settings.objectives
         latency_s = min(now, record.ended_s) - record.arrived_s
         verdicts = [it for each in objectives if (it := _verdict(each, record, latency_s, is_open=is_open))]
         ahead, beside = self._neighbours(record, now)
@@ -94,7 +93,8 @@ class Explainer:
     def _neighbours(self, record: RequestRecord, now: float) -> tuple[list[Returned], list[Returned]]:
         """The windows that ran while it waited, and those that shared a replica with its own."""
         returned = takewhile(lambda window: window.returned_s > record.arrived_s, reversed(self._windows))
-        windows = [*returned, *self._dispatcher.windows_in_flight(now)]
+        in_flight = (window for each in self._models.dispatchers for window in each.windows_in_flight(now))
+        windows = [window for window in chain(returned, in_flight) if window.model == record.model]
         own = [window for window in windows if window.serial == record.serial]
         others = [window for window in windows if window.serial != record.serial]
         spans_s: dict[str, tuple[float, float]] = {}
@@ -154,6 +154,8 @@ def _cause(record: RequestRecord) -> str | None:
 
 
 def _whereabouts(record: RequestRecord, latency_s: float) -> Iterator[str]:
+    if record.overflowed_from:
+        yield f"It asked for {record.overflowed_from}, and overflowed to {record.model}."
     if not record.calls:
         return
     seconds = {stage: time_s for stage, time_s in record.stages.seconds.items() if stage is not Stage.CAPTURE}

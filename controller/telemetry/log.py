@@ -60,6 +60,8 @@ def fields_of(record: RequestRecord) -> dict[str, object]:
         "code": record.code,
         "param": record.param,
         "cause": record.cause,
+        "model": record.model or None,
+        "overflowed_from": record.overflowed_from,
         "tenant": attributes.tenant,
         "class": attributes.request_class,
         "task": attributes.task,

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -37,7 +38,9 @@ def subscribe_to_rows(events: Events, keep: Callable[[Row], None], *, background
     """Rows are on the monotonic clock."""
 
     def served(event: Served) -> None:
-        keep(WindowRow(event.sent_s, event.audio_s, event.tokens, event.latency_s, event.address))
+        keep(
+            WindowRow(event.sent_s, event.audio_s, event.tokens, event.latency_s, event.address, event.model)
+        )
 
     def ended(event: Ended) -> None:
         if _was_load(record := event.record) and (background or not record.is_background):
@@ -121,6 +124,7 @@ class TraceFiles:
 class Recorder:
     def __init__(self, services: Services) -> None:
         self._policy = services.policy
+        self._models = services.models
         self._waiting: deque[Row] = deque()
         self._overflowed = 0  # counted on the event loop
         self._closing = threading.Event()
@@ -158,9 +162,16 @@ class Recorder:
         if self._policy.current.trace.folder is None:
             return
         if len(self._waiting) < MOST_WAITING_RECORDS:
-            self._waiting.append(record)
+            self._waiting.append(record if self._policy.current.models else self._named(record))
         else:
             self._overflowed += 1
+
+    def _named(self, record: Row) -> Row:
+        """A model that the policy does not list has its servers' name, as in the log."""
+        name = self._models.default.public_name
+        if isinstance(record, WindowRow):
+            return record._replace(model=name)
+        return record._replace(attributes=replace(record.attributes, model=name))
 
     def _keep_writing(self) -> None:
         self._follow_policy()

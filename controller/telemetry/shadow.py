@@ -14,8 +14,7 @@ from controller.capacity.replay import Report, report
 from controller.capacity.summary import Result
 from controller.core.request import Outcome
 from controller.core.settings import Settings
-from controller.policy import Policy
-from controller.service.services import Services
+from controller.service.dispatcher import Dispatcher
 from controller.telemetry.recorder import Row, subscribe_to_rows
 from controller.traces.format import RequestRow, Traffic, WindowRow
 from controller.worker import AsyncWorker
@@ -35,18 +34,23 @@ _NICENESS = 15  # nothing waits for a report
 
 
 class Shadow:
-    def __init__(self, services: Services) -> None:
-        self._policy = services.policy
-        self._dispatcher = services.dispatcher
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         self._requests: deque[RequestRow] = deque(maxlen=_REQUESTS_KEPT)
         self._windows: deque[WindowRow] = deque(maxlen=_WINDOWS_KEPT)
-        self._observing = self._policy.current.settings().observing
         self._has_news = False
         self._report: dict[str, object] | None = None
         self._trouble: str | None = None
         self._next_log_s = 0.0
-        subscribe_to_rows(services.events, self._keep)
-        self._policy.on_change(self._follow_policy)
+        subscribe_to_rows(dispatcher.events, self._keep)
+
+    @property
+    def _settings(self) -> Settings:
+        return self._dispatcher.scheduler.settings
+
+    @property
+    def _observing(self) -> bool:
+        return self._settings.observing
 
     def as_json(self) -> dict[str, object] | None:
         if not self._observing:
@@ -65,7 +69,7 @@ class Shadow:
 
     async def refresh(self) -> bool:
         """Make a new report. False if there is too little to go on."""
-        policy = self._policy.current
+        settings = self._settings
         if (question := self._question()) is None:
             return False
         self._has_news = False
@@ -76,7 +80,7 @@ class Shadow:
             self._trouble = f"the last report could not be made: {str(error) or 'it took too long'}"
             log.warning("%s", self._trouble)
             return True
-        if policy is self._policy.current:
+        if settings is self._settings:
             self._publish(found)
         return True
 
@@ -89,8 +93,8 @@ class Shadow:
         elif not math.isnan(record.audio_s):
             self._requests.append(record)
 
-    def _follow_policy(self, policy: Policy) -> None:
-        self._observing = policy.settings().observing
+    def reconfigure(self) -> None:
+        """Call when the model's settings have changed."""
         self._report, self._has_news, self._next_log_s = None, self._observing, 0.0
         self._trouble = None
         if not self._observing:
@@ -116,7 +120,7 @@ class Shadow:
         if not served or len(windows) < LEAST_WINDOWS:
             return None
         replicas = sum(endpoint.up for endpoint in self._dispatcher.fleet.endpoints)
-        return Traffic.of(requests, windows), self._policy.current.settings(), max(1, replicas)
+        return Traffic.of(requests, windows), self._settings, max(1, replicas)
 
     def _publish(self, report: Report) -> None:
         sides = {"observed": report.observed.as_json(), "predicted": report.predicted.as_json()}

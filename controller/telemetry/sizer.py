@@ -6,7 +6,7 @@ import time
 
 from controller.capacity.needed import ReplicasNeeded, size
 from controller.jobs.service import Jobs
-from controller.service.services import Services
+from controller.service.dispatcher import Dispatcher
 from controller.telemetry.recorder import subscribe_to_rows
 from controller.worker import AsyncWorker
 
@@ -20,13 +20,14 @@ _NICENESS = 15
 
 
 class Sizer:
-    def __init__(self, services: Services, jobs: Jobs) -> None:
-        self._needed = ReplicasNeeded(services.dispatcher.scheduler)
+    def __init__(self, dispatcher: Dispatcher, jobs: Jobs) -> None:
+        self._needed = ReplicasNeeded(dispatcher.scheduler)
+        self._dispatcher = dispatcher
         self._jobs = jobs
-        subscribe_to_rows(services.events, self._needed.keep, background=False)
+        subscribe_to_rows(dispatcher.events, self._needed.keep, background=False)
 
     def replicas_needed(self, now: float) -> float:
-        return round(self._needed.value(now, self._jobs.forecast.busy_replicas), 3)
+        return round(self._needed.value(now, self._jobs.forecast_of(self._dispatcher).busy_replicas), 3)
 
     async def run(self) -> None:
         while True:

@@ -15,8 +15,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from controller.backends.backend import Backend, WindowQuery, WindowReply
 from controller.core.request import Outcome
-from controller.service.dispatcher import Dispatcher
 from controller.service.events import Bypassed, Ended
+from controller.service.models import Models
 from controller.service.record import RequestRecord
 
 _W3C = TraceContextTextMapPropagator()
@@ -29,10 +29,10 @@ class Spans:
         self._tracer = tracer
         self._open: dict[RequestRecord, Span] = {}  # of the requests that have sent a window
 
-    def follow(self, dispatcher: Dispatcher) -> None:
-        dispatcher.call_backend = self._call_backend
-        dispatcher.events.subscribe(Ended, lambda event: self._end(event.record))
-        dispatcher.events.subscribe(Bypassed, self._end_job)
+    def follow(self, models: Models) -> None:
+        models.call_backend = self._call_backend
+        models.events.subscribe(Ended, lambda event: self._end(event.record))
+        models.events.subscribe(Bypassed, self._end_job)
 
     def _end_job(self, event: Bypassed) -> None:
         """Of the calls that end this way, only a try at a stored job has sent windows."""
@@ -90,6 +90,8 @@ def _attributes_of(record: RequestRecord) -> dict[str, str | float]:
         request_id=record.id,
         outcome=record.outcome,
         status=record.status and str(record.status),
+        model=record.model,
+        overflowed_from=record.overflowed_from,
         tenant=asked.tenant,
         task=asked.task,
         language=asked.language,

@@ -17,13 +17,14 @@ from typing import NamedTuple
 from controller.control.loop import ControlLoop, Decision
 from controller.core.request import REFUSALS, Outcome, Task
 from controller.core.scheduler import Scheduler
-from controller.core.slo import Attainment
+from controller.core.slo import Attainment, Objective
 from controller.jobs.service import Jobs
 from controller.policy.summary import describe_objective
 from controller.service.dispatcher import Dispatcher
-from controller.service.events import Arrived, Bypassed, Ended
+from controller.service.events import Arrived, Bypassed, Ended, Moved
 from controller.service.fleet import Endpoint
 from controller.service.live_policy import LivePolicy
+from controller.service.models import Models
 from controller.service.record import Frontend, RequestRecord
 from controller.service.services import Services
 from controller.telemetry.explain import Explainer
@@ -77,24 +78,32 @@ class LastMinute(NamedTuple):
     uncovered: int  # by any objective, open requests included
 
 
-def judge(dispatcher: Dispatcher, minute: LastMinute, open_requests: int, now: float) -> Verdict:
-    scheduler = dispatcher.scheduler
-    if dispatcher.draining:
-        detail = (
-            f"New requests are refused, with {counted(scheduler.open_requests, 'request')} left to finish."
-        )
-        return Verdict(State.DRAINING, "Stopping", detail)
-    if not dispatcher.ready:
+def judge(models: Models, minute: LastMinute, open_requests: int, now: float) -> Verdict:
+    if models.draining:
+        left = counted(sum(each.scheduler.open_requests for each in models.dispatchers), "request")
+        return Verdict(State.DRAINING, "Stopping", f"New requests are refused, with {left} left to finish.")
+    troubles = filter(None, (_judge_engines(models, each, now) for each in models.serving.values()))
+    worst = min(troubles, key=lambda verdict: list(State).index(verdict.state), default=None)
+    return worst or _judge_traffic(minute, open_requests)
+
+
+def _judge_engines(models: Models, dispatcher: Dispatcher, now: float) -> Verdict | None:
+    scheduler, which = dispatcher.scheduler, f" for {dispatcher.name}" * (len(models.serving) > 1)
+    if not scheduler.pool.any_up:
         detail = "New requests get a 503. Those already queued wait for a replica, up to max_wait."
-        return Verdict(State.DOWN, "No backend is up", detail)
+        if rule := models.rules.get(dispatcher.name):
+            detail = (
+                f"Its requests overflow to {rule.to} where they can. The rest get a 503, or wait if queued."
+            )
+        return Verdict(State.DOWN, f"No backend is up{which}", detail)
     if overloaded_s := scheduler.demand.overloaded_s(now):
         detail = (
             f"For {duration(overloaded_s)} more work has arrived than the engines can serve, and the load "
             f"is now {scheduler.demand.present_load(now):.0%}. No order can cure that: add replicas, or "
             "admit less."
         )
-        return Verdict(State.OVERLOADED, "Arrivals have outrun capacity", detail)
-    return _judge_traffic(minute, open_requests)
+        return Verdict(State.OVERLOADED, f"Arrivals have outrun capacity{which}", detail)
+    return None
 
 
 def _judge_traffic(minute: LastMinute, open_requests: int) -> Verdict:
@@ -125,9 +134,9 @@ def _judge_traffic(minute: LastMinute, open_requests: int) -> Verdict:
     )
 
 
-def notices(dispatcher: Dispatcher, policy: LivePolicy) -> list[str]:
+def notices(models: Models, policy: LivePolicy) -> list[str]:
     """What an operator should know, whatever the state."""
-    settings, replicas = dispatcher.scheduler.settings, dispatcher.fleet.endpoints
+    replicas = [each for model in models.serving.values() for each in model.fleet.endpoints]
     said = [f"Replica {each.backend.address} is down: {each.trouble}" for each in replicas if each.trouble]
     said += [
         f"Others also use replica {each.backend.address}, and leave this daemon about {share:.0%} of it."
@@ -136,17 +145,24 @@ def notices(dispatcher: Dispatcher, policy: LivePolicy) -> list[str]:
     ]
     if not replicas:
         said.append("There is no replica.")
+    said += [
+        f"The model {each.public_name} is finishing its requests, and then leaves." for each in models.leaving
+    ]
     if policy.trouble:
         said.append(f"The policy file is not the policy in force: {policy.trouble}")
     if policy.awaiting_restart:
         said.append(f"Changes to these keys wait for a restart: {', '.join(policy.awaiting_restart)}.")
-    if not settings.learning:
+    if not policy.current.learning:
         said.append("Learning is frozen: κ, the latency models and the limits stay as they are.")
     return said
 
 
 def job_notices(jobs: Jobs) -> list[str]:
     said, forecast = [f"Jobs are refused. {jobs.trouble}"] if jobs.trouble else [], jobs.forecast
+    said += [
+        f"The policy has no model {name}, so {counted(count, 'job')} cannot run. List it, or an alias."
+        for name, count in jobs.stranded.items()
+    ]
     if forecast.late_jobs:
         said.append(
             f"{counted(forecast.late_jobs, 'job')} will be late at the present load. Add replicas, or "
@@ -176,87 +192,55 @@ def _shortfall(attainment: Attainment) -> str:
     return f"{objective.name} had {per_cent:g}% on time, and needs {objective.percentile:g}%"
 
 
-class Status:
-    """Follows the events, and samples the daemon once a second for as long as there is traffic."""
+class ModelStatus:
+    """Follows one model's events, and samples it once a second for as long as there is traffic."""
 
-    def __init__(
-        self, services: Services, loop: ControlLoop, shadow: Shadow, jobs: Jobs, sizer: Sizer
-    ) -> None:
-        self._policy = services.policy
-        self._dispatcher = services.dispatcher
-        self._scheduler = services.dispatcher.scheduler
-        self._live_sessions = services.live_sessions
-        self._loop = loop
-        self._shadow = shadow
-        self._jobs = jobs
-        self._sizer = sizer
-        self.explainer = Explainer(services.dispatcher)
+    def __init__(self, dispatcher: Dispatcher, loop: ControlLoop, jobs: Jobs) -> None:
+        self.dispatcher = dispatcher
+        self.loop = loop
+        self.shadow = Shadow(dispatcher)
+        self.sizer = Sizer(dispatcher, jobs)
+        self._scheduler = dispatcher.scheduler
         self.traffic = Traffic(self._scheduler)
-        self._timeline = Timeline(self._scheduler, loop, self.traffic)
+        self.timeline = Timeline(self._scheduler, loop, self.traffic)
         self._is_sampling = False
-        self._version = version("shortcue")
-        self._started = round(time.time(), 3)
-        services.events.subscribe(Arrived, self._arrived)
-        services.events.subscribe(Ended, self._ended)
-        services.events.subscribe(Bypassed, self._bypassed)
+        dispatcher.events.subscribe(Arrived, self._arrived)
+        dispatcher.events.subscribe(Moved, lambda event: self.traffic.open.pop(event.record, None))
+        dispatcher.events.subscribe(Ended, self._ended)
+        dispatcher.events.subscribe(Bypassed, self._bypassed)
 
-    def report(self, history_s: float | None = None) -> Json:
-        now = time.monotonic()
-        dispatcher, policy, settings = self._dispatcher, self._policy, self._scheduler.settings
-        late_open = {each: self.traffic.late_open(each, now) for each in settings.objectives}
-        recent = [self.traffic.attainment(each, now - RECENT_S, late) for each, late in late_open.items()]
-        ended = sum((second.ended for second in self.traffic.since(now - RECENT_S)), Endings())
-        minute = self._last_minute(recent, ended, now)
+    def figures(self, now: float) -> Json:
+        dispatcher = self.dispatcher
         return {
-            "time": unix_time(now),
-            "started": self._started,
-            "version": self._version,
-            **judge(dispatcher, minute, len(self.traffic.open), now)._asdict(),
-            "notices": notices(dispatcher, policy) + job_notices(self._jobs),
-            "ready": dispatcher.ready,
-            "draining": dispatcher.draining,
-            "model": dispatcher.model,
-            "mode": "observe" if settings.observing else "enforce",
-            "learning": settings.learning,
-            "policy": {
-                "reloads": policy.reloads,
-                "failed_reloads": policy.failed_reloads,
-                "trouble": policy.trouble,
-                "awaiting_restart": policy.awaiting_restart,
-            },
-            "objectives": [self._objective(each, late_open[each.objective], now) for each in recent],
-            "outcomes": {outcome: count_of(ended, outcome) for outcome in Outcome},
-            "errors": [
-                {"code": code, "outcome": outcome, "count": count}
-                for (code, outcome), count in minute.errors.most_common()
-            ],
-            "uncovered": minute.uncovered,
-            "recent_misses": self.explainer.recent_misses(),
+            "model": dispatcher.name or dispatcher.model,
             **self._load(now),
             **self._order(now),
             "kappa": self._kappas(Task.TRANSCRIBE),
             "kappa_translating": self._kappas(Task.TRANSLATE),
             "replicas": list(map(_replica, dispatcher.fleet.endpoints)),
             "retries": dict(dispatcher.retries),
-            "tenants": self._tenants(ended),
-            "jobs": self._job_figures(),
-            "shadow": self._shadow.as_json(),
-            **({} if history_s is None else {"history": self._timeline.as_json(history_s, now)}),
+            "shadow": self.shadow.as_json(),
         }
 
-    def _last_minute(self, attainments: Sequence[Attainment], ended: Endings, now: float) -> LastMinute:
-        seconds = list(self.traffic.since(now - RECENT_S))
-        return LastMinute(
-            attainments,
-            completed=count_of(ended, Outcome.COMPLETED),
-            bypassed=sum(second.bypassed for second in seconds),
-            errors=sum((second.errors for second in seconds), Counter()),
-            uncovered=self.traffic.uncovered(now - RECENT_S),
-        )
+    def summary(self, overflows_to: str | None, now: float) -> Json:
+        scheduler, seconds = self._scheduler, self.traffic.since(now - RECENT_S)
+        return {
+            "name": self.dispatcher.name or self.dispatcher.model,
+            "replicas_up": sum(replica.up for replica in scheduler.replicas),
+            "load": load_of(scheduler, now),
+            "queued_requests": len(scheduler.queue),
+            "completed": sum(count_of(second.ended, Outcome.COMPLETED) for second in seconds),
+            "overflows_to": overflows_to,
+            "overflowed": self.traffic.overflowed_share(now - RECENT_S),
+        }
+
+    def was_asked(self, record: RequestRecord) -> None:
+        self.traffic.was_asked(record.ended_s, overflowed=record.overflowed_from is not None)
+        self._sample_soon()
 
     def _arrived(self, event: Arrived) -> None:
         self.traffic.arrived(event.record, event.now)
-        self._timeline.follow_regime()
+        self.timeline.follow_regime()
         self._sample_soon()
 
     def _ended(self, event: Ended) -> None:
@@ -286,23 +270,7 @@ class Status:
             self.traffic.second_at(now)  # a second in which requests only wait is not idle
         if any(self.traffic.since(math.floor(now))):
             self._sample_soon()
-        self._timeline.sample(now)
-
-    def _objective(self, recent: Attainment, late_open: int, now: float) -> Json:
-        objective = recent.objective
-        longer = self.traffic.attainment(objective, now - KEPT_S, late_open)
-        return {
-            "name": objective.name,
-            "description": describe_objective(objective),
-            "percentile": objective.percentile,
-            "within_s": objective.within_s,
-            "holds": recent.holds if recent.requests else None,
-            "attainment": recent.on_time,
-            "attainment_10min": longer.on_time,
-            "met": recent.met,
-            "missed": recent.missed - late_open,
-            "late_open": late_open,
-        }
+        self.timeline.sample(now)
 
     def _load(self, now: float) -> Json:
         scheduler = self._scheduler
@@ -310,31 +278,17 @@ class Status:
             "load": load_of(scheduler, now),
             "capacity_per_s": scheduler.pool.capacity_per_s,
             "capacity_range_per_s": scheduler.pool.capacity_range_per_s,
-            "replicas_needed": self._sizer.replicas_needed(now),
+            "replicas_needed": self.sizer.replicas_needed(now),
             "overloaded_s": scheduler.demand.overloaded_s(now),
             "in_flight": sum(len(replica.running) for replica in scheduler.replicas),
             "in_flight_limit": sum(replica.limit for replica in scheduler.replicas),
             "open_requests": scheduler.open_requests,
-            "live_sessions": len(self._live_sessions),
             "queued_audio_s": scheduler.queue.audio_s,
-            **asdict(self._loop.observer.observe(now)),
-        }
-
-    def _job_figures(self) -> Json:
-        jobs, total, forecast = self._jobs, self._jobs.total, self._jobs.forecast
-        is_known = forecast.wait_s and self._scheduler.pool.any_up
-        return {
-            "open": total.open_jobs,
-            "late": forecast.late_jobs,
-            "audio_s": forecast.audio_s,
-            "expected_at": round(forecast.made_at + forecast.wait_s, 3) if is_known else None,
-            "stored": total.jobs,
-            "size_bytes": total.size_bytes,
-            "trouble": jobs.trouble,
+            **asdict(self.loop.observer.observe(now)),
         }
 
     def _order(self, now: float) -> Json:
-        loop, scheduler = self._loop, self._scheduler
+        loop, scheduler = self.loop, self._scheduler
         newest = islice(reversed(loop.decisions), _DECISIONS_SHOWN)
         return {
             "order": scheduler.order,
@@ -349,11 +303,124 @@ class Status:
         kappas = self._scheduler.kappas.values().items()
         return {language: kappa for (language, its_task), kappa in kappas if language and its_task is task}
 
+
+class Status:
+    """Objectives, errors and tenants are of the whole daemon. The engines' figures are of one model."""
+
+    def __init__(self, services: Services, jobs: Jobs) -> None:
+        self.models: dict[Dispatcher, ModelStatus] = {}
+        self.explainer = Explainer(services.models)
+        self._services = services
+        self._jobs = jobs
+        self._version = version("shortcue")
+        self._started = round(time.time(), 3)
+        services.events.subscribe(Ended, self._ended)
+
+    def add(self, dispatcher: Dispatcher, loop: ControlLoop) -> ModelStatus:
+        added = self.models[dispatcher] = ModelStatus(dispatcher, loop, self._jobs)
+        return added
+
+    def report(self, shown: Dispatcher, history_s: float | None = None) -> Json:
+        now, models, policy = time.monotonic(), self._services.models, self._services.policy
+        objectives = policy.current.settings().objectives
+        late_open = {it: sum(each.late_open(it, now) for each in self._traffics) for it in objectives}
+        recent = [self.attainment(each, now - RECENT_S, late) for each, late in late_open.items()]
+        seconds = [second for each in self._traffics for second in each.since(now - RECENT_S)]
+        ended = sum((second.ended for second in seconds), Endings())
+        minute = LastMinute(
+            recent,
+            completed=count_of(ended, Outcome.COMPLETED),
+            bypassed=sum(second.bypassed for second in seconds),
+            errors=sum((second.errors for second in seconds), Counter()),
+            uncovered=sum(each.uncovered(now - RECENT_S) for each in self._traffics),
+        )
+        targets = {name: rule.to for name, rule in models.rules.items()}
+        return {
+            "time": unix_time(now),
+            "started": self._started,
+            "version": self._version,
+            **judge(models, minute, sum(len(each.open) for each in self._traffics), now)._asdict(),
+            "notices": notices(models, policy) + job_notices(self._jobs),
+            "ready": models.ready,
+            "draining": models.draining,
+            "mode": policy.current.mode,
+            "learning": policy.current.learning,
+            "policy": {
+                "reloads": policy.reloads,
+                "failed_reloads": policy.failed_reloads,
+                "trouble": policy.trouble,
+                "awaiting_restart": policy.awaiting_restart,
+            },
+            "objectives": [self._objective(each, late_open[each.objective], now) for each in recent],
+            "outcomes": {outcome: count_of(ended, outcome) for outcome in Outcome},
+            "errors": [
+                {"code": code, "outcome": outcome, "count": count}
+                for (code, outcome), count in minute.errors.most_common()
+            ],
+            "uncovered": minute.uncovered,
+            "recent_misses": self.explainer.recent_misses(),
+            "live_sessions": len(self._services.live_sessions),
+            "tenants": self._tenants(ended),
+            "jobs": self._job_figures(),
+            "models": [
+                self.models[each].summary(targets.get(name), now) for name, each in models.serving.items()
+            ],
+            **self.models[shown].figures(now),
+            **({} if history_s is None else {"history": self.models[shown].timeline.as_json(history_s, now)}),
+        }
+
+    def attainment(self, objective: Objective, start_s: float, late_open: int = 0) -> Attainment:
+        """A request is counted at the model where it ended."""
+        parts = [each.attainment(objective, start_s) for each in self._traffics]
+        return Attainment(objective, sum(it.met for it in parts), sum(it.missed for it in parts) + late_open)
+
+    @property
+    def _traffics(self) -> list[Traffic]:
+        return [each.traffic for each in self.models.values()]
+
+    def _ended(self, event: Ended) -> None:
+        if event.record.model and (asked := self._services.models.serving.get(event.record.attributes.model)):
+            self.models[asked].was_asked(event.record)
+
+    def _objective(self, recent: Attainment, late_open: int, now: float) -> Json:
+        objective = recent.objective
+        longer = self.attainment(objective, now - KEPT_S, late_open)
+        return {
+            "name": objective.name,
+            "description": describe_objective(objective),
+            "percentile": objective.percentile,
+            "within_s": objective.within_s,
+            "holds": recent.holds if recent.requests else None,
+            "attainment": recent.on_time,
+            "attainment_10min": longer.on_time,
+            "met": recent.met,
+            "missed": recent.missed - late_open,
+            "late_open": late_open,
+        }
+
+    def _job_figures(self) -> Json:
+        jobs, total, forecast = self._jobs, self._jobs.total, self._jobs.forecast
+        is_known = forecast.wait_s and jobs.can_all_run
+        return {
+            "open": total.open_jobs,
+            "late": forecast.late_jobs,
+            "audio_s": forecast.audio_s,
+            "expected_at": round(forecast.made_at + forecast.wait_s, 3) if is_known else None,
+            "stored": total.jobs,
+            "size_bytes": total.size_bytes,
+            "trouble": jobs.trouble,
+        }
+
     def _tenants(self, ended: Endings) -> list[Json]:
         """The busiest first."""
-        weights = self._scheduler.settings.tenant_weights
-        opened = Counter(self.traffic.open.values())
-        queued = Counter(map(self.traffic.open.get, self._scheduler.queue.waiting_since_s))
+        weights, opened, queued = (
+            self._services.policy.current.access.weights(),
+            Counter[str](),
+            Counter[str | None](),
+        )
+        for each in self.models.values():
+            opened.update(each.traffic.open.values())
+            queued.update(map(each.traffic.open.get, each.dispatcher.scheduler.queue.waiting_since_s))
         completed, refused = Counter[str](), Counter[str]()
         for (name, outcome), count in ended.items():
             completed[name] += count * (outcome is Outcome.COMPLETED)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import import_module
 
-from controller.service.dispatcher import Dispatcher
+from controller.service.models import Models
 
 _PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}  # of the SDK's exporters, by protocol
 
@@ -30,7 +30,7 @@ def otlp_protocol() -> str | None:
 
 
 @asynccontextmanager
-async def tracing(dispatcher: Dispatcher) -> AsyncIterator[None]:
+async def tracing(models: Models) -> AsyncIterator[None]:
     """The SDK reads the other variables: the endpoint's headers and TLS, the sampler and the resource."""
     if (protocol := otlp_protocol()) is None:
         yield
@@ -45,7 +45,7 @@ async def tracing(dispatcher: Dispatcher) -> AsyncIterator[None]:
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporters = import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.trace_exporter")
     provider.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter()))
-    Spans(provider.get_tracer("shortcue")).follow(dispatcher)
+    Spans(provider.get_tracer("shortcue")).follow(models)
     try:
         yield
     finally:

@@ -29,6 +29,8 @@ class Second:
     uncovered: int = 0  # completed, and judged by no objective
     errors: Counter[tuple[str, Outcome]] = field(default_factory=Counter)  # by code and outcome
     bypassed: int = 0  # calls that succeeded outside the queue, such as a job's upload
+    asked: int = 0  # ended requests that asked for this model, wherever they went
+    overflowed: int = 0
     ended: Endings = field(default_factory=Endings)
     # Keyed by the whole objective, so that one which a reload has changed starts afresh.
     met_by_objective: Counter[Objective] = field(default_factory=Counter)
@@ -60,6 +62,17 @@ class Traffic:
         if request.outcome is Outcome.COMPLETED:
             second.uncovered += not is_covered
             second.latencies_s.append(request.latency_s)
+
+    def was_asked(self, now: float, *, overflowed: bool) -> None:
+        second = self.second_at(now)
+        second.asked += 1
+        second.overflowed += overflowed
+
+    def overflowed_share(self, start_s: float) -> float | None:
+        """None if no request asked for this model."""
+        seconds = list(self.since(start_s))
+        asked = sum(second.asked for second in seconds)
+        return sum(second.overflowed for second in seconds) / asked if asked else None
 
     def failed(self, code: str, outcome: Outcome, now: float) -> None:
         self.second_at(now).errors[code, outcome] += 1

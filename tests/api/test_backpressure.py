@@ -91,7 +91,7 @@ async def test_a_request_that_ends_while_it_waits_to_be_decoded_is_told_at_once(
         full.add("default", full.total)
         async with asyncio.timeout(30), connected(app.port, upload(content)) as client:
             await until(lambda: full._waiters)
-            await app.dispatcher.drain(0)
+            await app.services.models.drain(0)
             assert await client.answer() == (503, "unavailable")
         full.add("default", -full.total)
         await until(lambda: not any(usage(intake).values()))

@@ -50,7 +50,7 @@ async def test_a_drain_sends_an_uncommitted_quiet_room_only_if_a_word_was_said_i
     async with served(FakeBackend(tone_model())) as app, calling(app.sdk, turn_detection=None) as caller:
         await caller.send(pcm(noise(12 * RATE_HZ / 16_000, -60), *[words(1)] * count))
         await caller.update()
-        draining = asyncio.create_task(app.dispatcher.drain(60))
+        draining = asyncio.create_task(app.services.models.drain(60))
         assert await caller.until_closed() == (1001, "server_stopping")
         await draining
     assert [each["transcript"] for each in caller.seen("completed")] == [script(1)] * count
@@ -164,7 +164,7 @@ async def test_an_sdk_that_would_not_wait_long_enough_is_told_not_to_retry(sdk, 
 async def test_health_is_readiness_and_needs_no_key():
     async with served(FakeBackend(), access={"tenants": [{"keys": "the-key"}]}) as app:
         assert (await app.http.get("/health")).status == 200
-        await app.dispatcher.drain(0)
+        await app.services.models.drain(0)
         assert (await app.http.get("/health")).status == 503
 
 
@@ -172,7 +172,7 @@ async def test_on_a_supervisors_socket_a_client_that_comes_in_a_drain_waits_for_
     with socket.create_server(("127.0.0.1", 0)) as held:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{held.getsockname()[1]}") as http:
             async with served(FakeBackend(), passed=[held.dup()]) as first:
-                await first.dispatcher.drain(0)
+                await first.services.models.drain(0)
                 connecting = asyncio.ensure_future(http.ws_connect("/v1/realtime"))
                 assert not (await asyncio.wait([connecting], timeout=0.05))[0]
             async with served(FakeBackend(), passed=[held.dup()]), await connecting as live:

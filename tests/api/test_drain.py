@@ -42,7 +42,7 @@ async def test_an_upload_in_progress_is_served_while_newcomers_are_sent_away(tmp
         upload = await begin_upload(daemon, may_finish)
         async with kept_alive.get("/readyz") as response:
             assert (response.status, response.headers.get("Connection")) == (200, None)
-        drain = asyncio.create_task(daemon.dispatcher.drain(60))
+        drain = asyncio.create_task(daemon.services.models.drain(60))
         form = aiohttp.FormData({"file": io.BytesIO(SAMPLE.read_bytes())})
         for call in (kept_alive.get("/readyz"), kept_alive.post("/v1/audio/transcriptions", data=form)):
             async with call as response:
@@ -57,7 +57,7 @@ async def test_an_upload_in_progress_is_served_while_newcomers_are_sent_away(tmp
 async def test_an_upload_that_outlasts_the_drain_gets_a_503(tmp_path):
     async with daemon_in(tmp_path) as daemon:
         upload = await begin_upload(daemon, asyncio.Event())
-        await daemon.dispatcher.drain(0.01)
+        await daemon.services.models.drain(0.01)
     status, headers, body = await upload
     assert (status, body["error"]["message"], "Retry-After" in headers) == (
         503,

@@ -37,7 +37,7 @@ async def test_a_burst_changes_the_order_and_status_says_why(start, backend, cap
     async with start(starting_kappa={"en": 9}, candidates="fcfs, sjf") as (daemon, http):
         before = await status(http)
         uploads = await hold_a_burst(daemon, http, backend)
-        await until(daemon.control_task.loop.switches.total, timeout_s=120)
+        await until(daemon.hosting.hosted[""].control_task.loop.switches.total, timeout_s=120)
         during = await status(http)
         backend.gate.set()
         assert set(await asyncio.gather(*uploads)) == {200}
@@ -54,15 +54,15 @@ async def test_a_burst_changes_the_order_and_status_says_why(start, backend, cap
 
 async def test_killing_the_planner_loses_no_request_and_it_comes_back(start, backend):
     async with start(candidates="fcfs, sjf") as (daemon, http):
-        killed = daemon.control_task.planner._worker.pid
+        killed = daemon.hosting.hosted[""].control_task.planner._worker.pid
         os.kill(killed, signal.SIGSTOP)  # so that it dies with a snapshot in hand
         uploads = await hold_a_burst(daemon, http, backend)
         await asyncio.sleep(0.3)
         os.kill(killed, signal.SIGKILL)
-        await until(daemon.control_task.loop.switches.total, timeout_s=120)
+        await until(daemon.hosting.hosted[""].control_task.loop.switches.total, timeout_s=120)
         backend.gate.set()
         assert set(await asyncio.gather(*uploads)) == {200}
-        assert daemon.control_task.planner._worker.pid != killed
+        assert daemon.hosting.hosted[""].control_task.planner._worker.pid != killed
 
 
 async def test_it_is_alive_but_not_ready_until_a_backend_is_up(start, backend):
@@ -74,7 +74,7 @@ async def test_it_is_alive_but_not_ready_until_a_backend_is_up(start, backend):
         backend.up = True
         await until(lambda: daemon.dispatcher.ready)
         assert ((await http.get("/readyz")).status, await upload(http, 1)) == (200, 200)
-        await daemon.dispatcher.drain(0)
+        await daemon.services.models.drain(0)
         assert (await http.get("/readyz")).status == 503
 
 

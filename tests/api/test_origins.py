@@ -79,7 +79,7 @@ async def test_probes_answer_to_any_name_but_keep_the_cause_to_themselves(tmp_pa
         foreign = {"Host": "balancer.example.com"}
         paths = ("/healthz", "/readyz", "/metrics", "/status", "/")
         assert [(await http.get(path, headers=foreign)).status for path in paths] == [200, 200, 403, 403, 403]
-        await daemon.dispatcher.drain(0)
+        await daemon.services.models.drain(0)
         assert "/status has the cause" in await (await http.get("/readyz", headers=foreign)).text()
 
 

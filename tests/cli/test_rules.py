@@ -115,6 +115,13 @@ def test_each_fault_of_a_daemon_fires_its_alert(judge):
 
 
 @needs_prometheus
+def test_overflow_is_an_alert_only_if_it_lasts(judge):
+    shares = {"lasting": "0.2x20", "burst": "0x10 0.6x5 0x5", "rare": "0.01x20"}
+    inputs = [series("shortcue_overflow_ratio", each, model=name, **DAEMON) for name, each in shares.items()]
+    judge({"any": 95}, inputs, firing("16m", ("ShortcueOverflowing", DAEMON | {"model": "lasting"})))
+
+
+@needs_prometheus
 @pytest.mark.parametrize("percentile", [50, 90, 95, 99.9])
 def test_an_outage_pages_at_any_percentile(judge, percentile):
     alert = (BURNING, {"job": "asr", "objective": "calls"})

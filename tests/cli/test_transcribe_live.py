@@ -98,7 +98,7 @@ async def test_a_daemon_that_stops_in_mid_stream_is_a_failure_with_its_reason(tm
         request = Request(f"http://127.0.0.1:{app.port}", {}, {}, wants_json=False)
         command = asyncio.create_task(transcribe_live(request, str(file), None))
         await until(lambda: app.services.live_sessions)
-        await app.dispatcher.drain(60)
+        await app.services.models.drain(60)
         assert await command == 1
     assert "closed early (server_stopping)" in capsys.readouterr().err
 

@@ -13,7 +13,7 @@ from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.jobs.forecast import Forecast, Share, survey
 from controller.jobs.job import Job
-from controller.jobs.store import Stretch
+from controller.jobs.store import Line, Stretch
 from controller.telemetry.spans import Spans
 from tests.support.fake_backend import FULL, FakeBackend, until
 from tests.support.jobs import audio_files, job_daemon
@@ -75,7 +75,7 @@ async def test_a_drain_saves_what_is_in_flight_and_waits_for_no_more(tmp_path):
         first.backend.gate.clear()
         job_id = await first.submit(LONG, language="en")
         await until(lambda: first.backend.in_flight)
-        draining = asyncio.create_task(first.daemon.dispatcher.drain(60))
+        draining = asyncio.create_task(first.daemon.services.models.drain(60))
         assert (await first.post(LONG))[0] == 503
         first.backend.gate.set()
         await draining
@@ -109,7 +109,7 @@ async def test_audio_that_a_sound_backend_cannot_take_fails_only_its_job_and_lea
 
     async with job_daemon(tmp_path, FakeBackend(respond)) as client:
         spans = Spans(NoOpTracer())
-        spans.follow(client.daemon.dispatcher)
+        spans.follow(client.daemon.services.models)
         bad, good = [await client.submit(wav(say(words))) for words in (5, 4)]
         assert await client.text(good) == script(4)
         error = (await client.until(bad))["error"]
@@ -147,7 +147,7 @@ async def test_a_job_sends_nothing_while_uploads_wait_until_it_is_at_risk(tmp_pa
         job_id = await client.submit(wav(say(140)), due=due, language="en")
         await until(lambda: client.daemon.jobs.forecast.wait_s and len(queue) == 2 + presses)
         await client.get(job_id)
-        assert len(client.daemon.jobs.runner.runs) == presses
+        assert len(client.daemon.jobs.runner(client.daemon.dispatcher).runs) == presses
         for _ in range(4):
             turns.release()
         assert [status for status, _ in await asyncio.gather(*uploads)] == [200] * 3
@@ -239,5 +239,7 @@ async def test_a_survey_counts_every_job_once_in_longer_and_longer_stretches(tmp
     async with job_daemon(tmp_path, backend) as client:
         for _ in range(9):
             await client.submit(wav(say(2)))
-        [stretches] = (await survey(client.daemon.jobs.store, ["default", "nobody"])).values()
+        [stretches] = (
+            await survey(client.daemon.jobs.store, [Line("", "default"), Line("", "nobody")])
+        ).values()
     assert [(each.jobs, each.audio_s) for each in stretches] == [(1, 1), (1, 1), (2, 2), (2, 2), (3, 3)]

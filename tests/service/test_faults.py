@@ -222,8 +222,9 @@ async def test_unequal_replicas_are_all_kept_busy_and_the_fast_one_is_preferred(
         assert 0 < slow.calls - calls < 10
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_promise_holds_through_random_faults_hang_ups_and_reloads(seed):
-    tally = run_episode(seed, 3000)
+@pytest.mark.parametrize(("seed", "several"), [(0, False), (1, True)])
+def test_the_promise_holds_through_random_faults_hang_ups_and_reloads(seed, several):
+    tally = run_episode(seed, 3000, several=several)
+    assert all(bool(tally[each]) == several for each in ("overflowed", "moved from a queue", "model removed"))
     assert tally[Outcome.COMPLETED] > 1000
     assert all(tally[each] for each in (Outcome.CANCELLED, Outcome.EXPIRED, Outcome.REJECTED, "resent: lost"))

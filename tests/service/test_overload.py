@@ -8,7 +8,10 @@ import pytest
 from controller.core.orders import OrderName
 from controller.core.request import Attributes, Outcome
 from controller.core.settings import WhenFull
+from controller.policy import Policy
 from controller.service.errors import RequestError
+from controller.service.models import Models
+from controller.service.record import Frontend, RequestRecord
 from controller.simulation.engines import SlotsModel
 from tests.support.frontend import admitted
 from tests.support.saturated import crowd, dispatching, through
@@ -289,8 +292,9 @@ async def test_learning_can_be_frozen_and_thawed():
 @virtually
 async def test_a_drain_waits_for_work_that_holds_it():
     async with one_slot() as dispatcher:
-        with dispatcher.holding_drain():
-            drain = asyncio.create_task(dispatcher.drain(60))
+        models = Models(Policy(version=1), [dispatcher])
+        with models.holding_drain(RequestRecord(frontend=Frontend.HTTP, route="")):
+            drain = asyncio.create_task(models.drain(60))
             await asyncio.sleep(5)
             assert await (await send(dispatcher, 3)) is Outcome.UNAVAILABLE
             assert await transcribe(dispatcher, Clip(3, "late"), during_drain=True) == ["late"]

@@ -37,7 +37,7 @@ class Collector:
 
 @asynccontextmanager
 async def traced(backend, requests=1, **options):
-    async with served(backend, **options) as app, tracing(app.dispatcher):
+    async with served(backend, **options) as app, tracing(app.services.models):
         collect_ended(app.dispatcher, ended := [])
         yield app
         await until(lambda: len(ended) == requests)

@@ -20,6 +20,7 @@ from controller.core.settings import Settings
 from controller.policy import Policy
 from controller.service.dispatcher import Dispatcher
 from controller.service.live_policy import LivePolicy
+from controller.service.models import Models
 from controller.service.services import Services
 from controller.telemetry.log import log_requests
 from tests.support.frontend import collect_ended
@@ -57,7 +58,8 @@ async def proxy_to(
     dispatcher, ended = Dispatcher(Settings(**defaults | (settings or {})), backends), []
     collect_ended(dispatcher, ended)
     log_requests(dispatcher.events)
-    services = Services(LivePolicy(Policy(version=1, grpc=policy, access=access, api=api)), dispatcher)
+    whole = Policy(version=1, grpc=policy, access=access, api=api)
+    services = Services(LivePolicy(whole), Models(whole, [dispatcher]))
     listening = Listening(grpc_port=0)
     await dispatcher.start()
     proxy = await start_server(services, listening)

@@ -14,6 +14,7 @@ from controller.core.settings import Settings
 from controller.policy import Policy
 from controller.service.dispatcher import Dispatcher
 from controller.service.live_policy import LivePolicy
+from controller.service.models import Models
 from controller.service.services import Services
 from controller.telemetry.log import log_requests
 
@@ -57,9 +58,10 @@ async def served(backend, /, *, settings=None, grpc_port=None, passed=(), **sect
     policy = Policy.model_validate({"version": "1", **sections})
     defaults["tenant_weights"] = policy.access.weights()
     dispatcher = Dispatcher(Settings(**defaults | (settings or {})), [backend])
-    log_requests(dispatcher.events)
+    models = Models(policy, [dispatcher])
+    log_requests(models.events)
     await dispatcher.start()
-    services = Services(LivePolicy(policy), dispatcher)
+    services = Services(LivePolicy(policy), models)
     listening = Listening(grpc_port=grpc_port, passed=passed)
     runner = Runner(create_app(services, listening), services, shutdown_timeout=1)
     try:

@@ -15,7 +15,7 @@ from controller.core.request import Attributes, Outcome, Task
 from controller.core.scheduler import Scheduler
 from controller.service.record import Frontend, RequestRecord, Stage, StageClock
 from controller.telemetry.metrics.catalog import CATALOG, Histogram
-from controller.telemetry.metrics.collector import RequestMetrics, recent_attainment
+from controller.telemetry.metrics.collector import _RECENT_S, RequestMetrics
 from controller.telemetry.traffic import Traffic
 from tests.support.fake_backend import FakeBackend, state_the_length, until
 from tests.support.prometheus import samples
@@ -160,10 +160,9 @@ def test_attainment_allows_for_length_and_forgets_after_five_minutes():
     for record in (ended(4, audio_s=2, at_s=1000), ended(4, audio_s=3, at_s=1200)):
         metrics.count(record)
         traffic.ended(record)
-    shares = [
-        recent_attainment(traffic, scheduler.settings.objectives, now)["all"] for now in (1200, 1400, 1600)
-    ]
-    assert shares == pytest.approx([0.5, 1, math.nan], nan_ok=True)
+    [objective] = scheduler.settings.objectives
+    shares = [traffic.attainment(objective, now - _RECENT_S).on_time for now in (1200, 1400, 1600)]
+    assert shares == [0.5, 1, None]
     assert dict(metrics.read()["objective_allowance_used_ratio"]["all"].buckets())["1.0"] == 1
 
 

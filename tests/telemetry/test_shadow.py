@@ -10,7 +10,6 @@ from controller.capacity.replay import report
 from controller.core.orders import OrderName
 from controller.core.request import Attributes
 from controller.core.settings import Settings
-from controller.policy import Policy
 from controller.simulation.engines import SlotsModel
 from controller.telemetry.shadow import LEAST_WINDOWS, Shadow
 from controller.traces.format import Traffic
@@ -23,7 +22,7 @@ from tests.support.traced import Recording, poisson
 @asynccontextmanager
 async def observing():
     async with served(FakeBackend(), settings={"observing": True}, mode="observe") as server:
-        yield server, Shadow(server.services)
+        yield server, Shadow(server.dispatcher)
 
 
 async def send(dispatcher, count):
@@ -66,7 +65,7 @@ async def test_it_reports_once_it_has_seen_enough_and_only_while_observing(caplo
         assert shown["report"]["requests"] == 50 and "once 50" not in str(shown["trouble"])
         assert shown["report"]["predicted"]["objectives"][0]["requests"] == 50
         assert "With the policy enforced, they would have had P50" in caplog.text
-        server.services.policy.replace(Policy(version=1))
+        server.dispatcher.reconfigure(Settings())
         assert part.as_json() is None
 
 

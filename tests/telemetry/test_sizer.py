@@ -29,12 +29,12 @@ async def test_the_daemon_has_its_traffic_replayed_and_outlasts_a_failure(tmp_pa
     objectives = [{"name": "files", "within": "6h", "match": {"min_audio": "2s"}}]
     async with observed(tmp_path, order="fcfs", objectives=objectives, max_wait="1h") as seen:
         services = seen.daemon.services
-        sizer, scheduler = Sizer(services, seen.daemon.jobs), services.dispatcher.scheduler
+        sizer, scheduler = Sizer(seen.daemon.dispatcher, seen.daemon.jobs), seen.daemon.dispatcher.scheduler
         assert samples(await (await seen.http.get("/metrics")).text())["replicas_needed",] == 0.001
         for audio_s in (3, *[0.5] * 50):
             await sizer.refresh()
             await seen.upload(audio_s)
-        await until(lambda: not services.dispatcher.handles)
+        await until(lambda: not seen.daemon.dispatcher.handles)
         await sizer.refresh()
         services.policy.replace(policy_of(order="sjf"))
         await sizer.refresh()

@@ -11,7 +11,7 @@ from controller.backends.backend import without_paths
 from controller.backends.triton.channel import Headers, Status
 from controller.core.request import Outcome, Request
 from controller.policy.access import Right
-from controller.service.access import KEY_HEADERS, Caller
+from controller.service.access import KEY_HEADERS, Caller, allows_overflow
 from controller.service.errors import QUOTA_EXCEEDED, RequestError
 from controller.service.record import Frontend, RequestRecord, Stage, request_id, trace_headers_in
 from controller.service.services import Services
@@ -74,6 +74,7 @@ class Call:
     def identify(self, right: Right | None = Right.TRANSCRIBE) -> Caller:
         caller = self.services.authenticator.identify(self.headers, right)
         self.record.attributes = caller.attributes()
+        self.record.may_overflow = allows_overflow(self.headers)
         return caller
 
     def skip_queue(self, audio_s: float) -> None:
@@ -105,9 +106,9 @@ class Call:
         elif isinstance(error, Exception):
             record.outcome, record.status, record.code = Outcome.FAILED, "INTERNAL", "internal_error"
         if self.is_for_whisper:
-            self.services.dispatcher.end(record)
+            self.services.models.end(record)
         else:
-            self.services.dispatcher.bypass(record, is_poll=not self._is_inference and not record.code)
+            self.services.models.bypass(record, is_poll=not self._is_inference and not record.code)
 
 
 def headers_for_triton(context: Any) -> Headers:

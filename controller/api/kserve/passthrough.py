@@ -11,6 +11,7 @@ from tritonclient.grpc import service_pb2
 
 from controller.api.kserve import tensors
 from controller.api.kserve.calls import (
+    INFER,
     INFERENCE,
     STREAM_INFER,
     Call,
@@ -24,6 +25,8 @@ from controller.backends.triton.backend import TritonBackend
 from controller.backends.triton.channel import IS_FINAL, WANTS_FINAL_MARKER, Status, status_of
 from controller.policy.access import Right
 from controller.service.dispatcher import Dispatcher
+from controller.service.errors import InvalidRequestError
+from controller.service.models import Models
 
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
@@ -34,6 +37,10 @@ _SHARED_MEMORY = tuple(
     for kind in ("System", "Cuda")
     for verb in ("Status", "Register", "Unregister")
 )
+_ABOUT_A_MODEL = {  # and the field that names it
+    **dict.fromkeys(("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics"), "name"),
+    **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload", INFER), "model_name"),
+}
 METHODS = (
     HEALTH_CHECK,
     *(INFERENCE + name for name in (*_QUESTIONS, "ModelStatistics", *_ADMIN, *_SHARED_MEMORY)),
@@ -67,17 +74,49 @@ def replicas(dispatcher: Dispatcher) -> list[TritonBackend]:
     raise dispatcher.unready()
 
 
+def whisper_named(models: Models, name: str) -> Dispatcher | None:
+    """By its name in the policy, or else at its servers. `api.aliases` could hide a server's other models."""
+    if model := models.serving.get(models.own_aliases.get(name, name)) if name else None:
+        if model.fleet.endpoints and not tritons(model):
+            raise InvalidRequestError(
+                f"The model {model.name} is not on Triton, so it takes only OpenAI's APIs."
+            )
+        return model
+    return next(
+        (it for it in models.serving.values() if any(name == each.model for each in tritons(it))), None
+    )
+
+
+def first_on_triton(models: Models) -> Dispatcher:
+    """Its servers answer for all that is not a Whisper. One that is up is preferred."""
+    on_triton = [each for each in models.serving.values() if tritons(each)] or [models.default]
+    return next((each for each in on_triton if each.scheduler.pool.any_up), on_triton[0])
+
+
+def _addressed(call: Call, name: str, content: bytes) -> tuple[Dispatcher, bytes]:
+    """The model whose servers a call is for, and the call with their name for it."""
+    models = call.services.models
+    if name in _ABOUT_A_MODEL and (name != INFER or call.record.model):  # or it is known to be no Whisper
+        request = tensors.parse_request(content, getattr(service_pb2, f"{name}Request"))
+        if model := whisper_named(models, getattr(request, key := _ABOUT_A_MODEL[name])):
+            setattr(request, key, model.model or getattr(request, key))
+            return model, request.SerializeToString()
+    return first_on_triton(models), content
+
+
 async def answer(call: Call, method: str, content: bytes) -> bytes:
     """What changes a server goes to every replica; the first one's reply is given."""
-    dispatcher, policy = call.services.dispatcher, call.services.policy.current.grpc
+    models, policy = call.services.models, call.services.policy.current.grpc
     name = method.rpartition("/")[2]
+    dispatcher, content = _addressed(call, name, content)
     if method in _NOT_READY and (dispatcher.draining or not dispatcher.fleet.endpoints):
         return _NOT_READY[method]
     targets = replicas(dispatcher)[:1]
     if name in _SHARED_MEMORY:
         if not policy.allow_shared_memory:
             raise not_allowed(name, "allow_shared_memory")
-        targets = replicas(dispatcher)
+        up = {it.address: it for each in models.serving.values() for it in tritons(each, only_up=True)}
+        targets = list(up.values()) or targets
     elif _is_admin(name, content):
         if not policy.allow_admin:
             raise not_allowed(name, "allow_admin")
@@ -115,7 +154,7 @@ class Upstream:
     """One stream to Triton for all of a client's other models, which keeps their sequences in order."""
 
     def __init__(self, call: Call, max_open: int) -> None:
-        connection = replicas(call.services.dispatcher)[0].channel.connection()
+        connection = replicas(first_on_triton(call.services.models))[0].channel.connection()
         method = connection.stream_stream(INFERENCE + STREAM_INFER)
         self.stream = method(timeout=call.context.time_remaining(), metadata=headers_for_triton(call.context))
         self._pending: list[_Pending] = []

@@ -12,11 +12,13 @@ import grpc
 from aiohttp import web
 
 from controller.api.connections import LISTENING, Listening, descriptor_limit
+from controller.api.exchange import header_value
 from controller.api.kserve import passthrough, tensors
 from controller.api.kserve.calls import INFER, INFERENCE, STREAM_INFER, Call, ended_by
 from controller.api.kserve.stream import Stream
 from controller.api.kserve.whisper import whisper_call
 from controller.service.errors import InvalidRequestError, RequestError
+from controller.service.models import MODEL_HEADER
 from controller.service.services import Services
 from controller.tls import Pem, Tls
 
@@ -41,7 +43,10 @@ def install(app: web.Application, services: Services) -> None:
 
 
 async def start_server(services: Services, listening: Listening) -> Any:
-    if len(passthrough.tritons(services.dispatcher)) != len(services.dispatcher.fleet.endpoints):
+    if (
+        not passthrough.tritons(first := passthrough.first_on_triton(services.models))
+        and first.fleet.endpoints
+    ):
         raise ValueError("The gRPC API needs backends that are Triton servers.")
     policy = services.policy.current
     options = {
@@ -104,7 +109,7 @@ async def _handle(serve: _Handler, services: Services, method: str, _: object, c
 
 async def _pass_on(method: str, call: Call) -> bytes:
     if method == passthrough.HEALTH_CHECK and call.services.authenticator.needs_keys:  # a probe has no key
-        return passthrough.SERVING if call.services.dispatcher.ready else passthrough.NOT_SERVING
+        return passthrough.SERVING if call.services.models.ready else passthrough.NOT_SERVING
     with call.ending_on_failure():
         caller = call.identify(None)
         content = await _receive(call)
@@ -123,6 +128,7 @@ async def _infer(call: Call) -> bytes:
         if whisper := whisper_call(call, request):
             del content  # or it would wait in the queue twice
             reply = bytes((await whisper.only_response()).SerializeToString())
+            await call.context.send_initial_metadata([(MODEL_HEADER, header_value(call.record.model or ""))])
         else:
             call.skip_queue(tensors.audio_s_of(request))
             reply = await passthrough.answer(call, INFERENCE + INFER, content)

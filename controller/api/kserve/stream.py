@@ -66,7 +66,7 @@ class Stream:
                     return
                 await self._room.acquire()
         except RequestError as error:
-            await self._reply(self._failure(request, error))
+            await self._reply(self._failure(request.id, request.model_name, error))
             return
         # Triton answers a model that is not decoupled in the order of its requests, and clients count on it.
         after = None if whisper.layout.decoupled else self._last_in_order
@@ -83,7 +83,7 @@ class Stream:
             with call.ending_on_failure(), holding:
                 await whisper.run(lambda partial: self._outbox.put_nowait(_encode(partial)))
         except RequestError as error:
-            return self._failure(whisper.request, error)
+            return self._failure(whisper.request.id, whisper.model_name, error)
         call.end()
         responses = []
         if not whisper.answer_was_streamed:
@@ -93,11 +93,11 @@ class Stream:
             responses.append(_encode(whisper.marker))
         return responses
 
-    def _failure(self, request: Any, error: RequestError) -> _Reply:
+    def _failure(self, request_id: str, model_name: str, error: RequestError) -> _Reply:
         failure = ended_by(error)  # a new one, without the traceback, which holds the audio
         if self._errors_close:
             return failure
-        response = service_pb2.ModelInferResponse(id=request.id, model_name=request.model_name)
+        response = service_pb2.ModelInferResponse(id=request_id, model_name=model_name)
         response.parameters[IS_FINAL].bool_param = True
         return [_encode(response, failure.status.details)]
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,15 +15,17 @@ import numpy as np
 
 from controller.api.kserve import tensors
 from controller.api.kserve.calls import ERRORS_AS_STATUS, Call, ended_by, headers_for_triton, not_allowed
-from controller.api.kserve.passthrough import replicas
+from controller.api.kserve.passthrough import first_on_triton, replicas, tritons, whisper_named
 from controller.audio.reader import SampleReader
 from controller.audio.samples import Samples, to_seconds
 from controller.backends.backend import Finish, WindowQuery, WindowReply
 from controller.backends.triton.channel import IS_FINAL, Headers, Relay, RelayedQuery
 from controller.backends.triton.tensors import Layout, read_text, text_prefix
 from controller.core.request import Attributes, Outcome
-from controller.service.dispatcher import RequestHandle
+from controller.service.dispatcher import Dispatcher, MovedError, RequestHandle
 from controller.service.errors import RequestError
+from controller.service.models import MODEL_HEADER
+from controller.service.options import Options, Timing, can_stand_in
 from controller.service.segments import Span, TimedSegment
 from controller.service.transcription import Transcription
 
@@ -33,15 +36,24 @@ def whisper_call(call: Call, request: Any) -> "WhisperCall | None":
     """None for a request that is only passed on. Raises for one that goes nowhere."""
     if tensors.uses_shared_memory(request) and not call.services.policy.current.grpc.allow_shared_memory:
         raise not_allowed("tensors in shared memory", "allow_shared_memory")
-    replica = replicas(call.services.dispatcher)[0]
-    if not replica.model or request.model_name == replica.model:
-        if replica.layout is None:  # if no model is known either, this one may be Whisper
-            raise call.services.dispatcher.unready()
-        if not (replica.layout.extended and tensors.settings_of(request).get("describe") is True):
-            return WhisperCall(call, replica.layout, request)
+    models = call.services.models
+    if model := whisper_named(models, request.model_name):
+        call.record.ask_for(model.name, model.public_name)
+        if (layout := next(filter(None, map(_layout_of, models.candidates(call.record))), None)) is None:
+            raise model.unready()
+        if not (layout.extended and tensors.settings_of(request).get("describe") is True):
+            return WhisperCall(call, layout, request)
+    elif not replicas(first := first_on_triton(models))[0].model:  # then this one may be Whisper
+        raise first.unready()
     call.is_for_whisper = False
     call.record.route += f" {request.model_name[:200]}"
     return None
+
+
+def _layout_of(model: Dispatcher) -> Layout | None:
+    return next(
+        (each.layout for each in (*tritons(model, only_up=True), *tritons(model)) if each.layout), None
+    )
 
 
 class WhisperCall:
@@ -50,6 +62,7 @@ class WhisperCall:
     def __init__(self, call: Call, layout: Layout, request: Any) -> None:
         self.layout = layout
         self.request = request
+        self.model_name: str = request.model_name  # as its client knows it
         self.answer: Any = None
         self.marker: Any = None
         self.answer_was_streamed = False
@@ -78,19 +91,43 @@ class WhisperCall:
         requests = tensors.split_rows(self.request, self.layout.max_rows)
         rows = [_Row(request, self.layout, headers, checks=self._checks) for request in requests]
         if on_partial is not None and len(rows) == 1:
-            rows[0].on_partial = lambda response: on_partial(tensors.without_outputs(response, self._hidden))
+            rows[0].on_partial = lambda response: on_partial(self._for_client(response))
         audio_s, timeout_s = sum(row.audio_s for row in rows), context.time_remaining()
         deadline_s = math.inf if timeout_s is None else time.monotonic() + timeout_s
         try:
-            async with self._transcriber.queued(record, audio_s, deadline_s, during_drain=False) as handle:
+            async with self._transcriber.queued(
+                record, audio_s, deadline_s, partial(self._can_serve, rows), during_drain=False
+            ) as handle:
+                handle.route()
                 await self._transcribe_all(rows, handle)
         except RequestError as error:
             relays = (relay for row in rows for relay in row.relays)
             raise ended_by(error, (it.failure for it in relays if it.failure and it.final is None)) from None
         final = rows[0].relays[0].final
-        self.marker = None if final.outputs or not self.layout.decoupled else final
+        self.marker = None if final.outputs or not self.layout.decoupled else self._for_client(final)
         self.answer_was_streamed = rows[0].was_streamed and self.marker is not None
-        self.answer = tensors.without_outputs(tensors.join_rows([row.answer for row in rows]), self._hidden)
+        self.answer = self._for_client(tensors.join_rows([row.answer for row in rows]))
+
+    def _for_client(self, response: Any) -> Any:
+        """A stream has no headers for each response, so a listed model is also named in a parameter."""
+        response, record = tensors.without_outputs(response, self._hidden), self._call.record
+        if record.attributes.model:
+            response.model_name = self.model_name
+            response.parameters[MODEL_HEADER].string_param = record.model
+        return response
+
+    def _can_serve(self, rows: list["_Row"], model: Dispatcher) -> bool:
+        """The client's tensors go as they are, so another model must have the same ones."""
+        mine, its, able = self.layout, _layout_of(model), model.fleet.capabilities
+        if model.name == self._call.record.attributes.model:
+            return True
+        if its is None or able is None or tensors.uses_shared_memory(self.request):
+            return False
+        is_alike = (
+            replace(its, model=mine.model, max_rows=mine.max_rows, parallel_windows=mine.parallel_windows)
+            == mine
+        )
+        return is_alike and all(can_stand_in(able, able, row.needs) for row in rows)
 
     async def _transcribe_all(self, rows: list["_Row"], handle: RequestHandle) -> None:
         if len(rows) == 1:  # it needs no task
@@ -114,9 +151,14 @@ class WhisperCall:
             row.finish([segment async for passage in passages for segment in passage], transcription)
 
     async def _pass_unchecked(self, row: "_Row") -> None:
-        predicted_tokens = round(row.audio_s * self._transcriber.dispatcher.kappa(row.spoken))
+        predicted_tokens = round(row.audio_s * row.dispatcher.kappa(row.spoken))
         relay = Relay(row.request, row.audio_s, row.headers, predicted_tokens)
-        reply = await row.send(relay, row.spoken, whole=True)
+        try:
+            reply = await row.send(relay, row.spoken, whole=True)
+        except MovedError:
+            await row.room()
+            await self._pass_unchecked(row)
+            return
         if reply.finish is Finish.LENGTH and self._checks and not self.layout.extended:
             message = "The model cut its text off, and the audio cannot be read here to be sent in parts."
             raise RequestError(Outcome.FAILED, message)
@@ -141,6 +183,20 @@ class _Row:
         self.was_streamed = False  # its answer is a response that the client has had
         self._layout = layout
         self._asked = tensors.settings_of(request)
+        self._sent_to: Dispatcher | None = None
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self.handle.dispatcher
+
+    @property
+    def needs(self) -> Options:
+        """What a model must be able to do, to stand in for the one that it asks for."""
+        asked = tensors.options_of(self.request) or Options(self.spoken, str(self._asked.get("prompt") or ""))
+        return replace(asked, timing=Timing.WORDS) if self._asked.get("words") else asked
+
+    def route(self) -> None:
+        """Its rows move together, so the call has done that."""
 
     def submit(self, query: WindowQuery, *, again: bool = False) -> asyncio.Future[WindowReply]:
         assert self.samples is not None
@@ -155,6 +211,12 @@ class _Row:
     def send(
         self, relay: Relay, spoken: Attributes, *, whole: bool, again: bool = False
     ) -> asyncio.Future[WindowReply]:
+        if self._sent_to is not self.dispatcher:  # what the model before it may yet say is of no use
+            for earlier in self.relays:
+                earlier.on_partial = lambda _: None
+            self._sent_to, self.relays = self.dispatcher, []
+        if self.dispatcher.name:
+            relay.request.model_name = self.dispatcher.model
         if whole and self.on_partial:
             relay.on_partial, self.was_streamed = self.on_partial, True
         self.relays.append(relay)

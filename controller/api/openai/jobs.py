@@ -13,7 +13,7 @@ from multidict import MultiDict
 from controller.api.exchange import describe, record_of
 from controller.api.openai.routes import reply_with
 from controller.api.openai.upload import Fields, choice_of, parse_form, read_upload, text_of
-from controller.api.options import check_model
+from controller.api.options import choose_model
 from controller.core.request import Attributes, Task
 from controller.jobs.job import ID, Job, JobStatus, Spec
 from controller.jobs.service import Jobs
@@ -60,17 +60,18 @@ class JobRoutes:
         async with self._jobs.receiving(record, key, expected_bytes) as upload:
             with services.intake.uploading(tenant):
                 fields = await read_upload(request, upload.recording, upload.lease, policy)
+                model = choose_model(services, text_of(fields, "model"), record)
                 task = Task(choice_of(fields, "task", *Task))
                 form = parse_form(fields, replace(record.attributes, task=task), services.transcriber.rules)
                 if form.stream:
                     message = "A job cannot be streamed; ask for its result once it has completed."
                     raise InvalidRequestError(message, param="stream", code="unsupported_value")
-                check_model(services, form.model)
                 now = time.time()
                 job = Job(
                     id=upload.id,
                     tenant=tenant,
                     task=task,
+                    model=model,
                     created_at=now,
                     due_at=_due_at(fields, policy.jobs, now),
                     response_format=form.response_format,
@@ -148,6 +149,7 @@ class JobRoutes:
     async def _find(self, request: web.Request) -> Job:
         store, job_id = await self._jobs.open(), request.match_info["id"]
         if ID.fullmatch(job_id) and (found := await store.find(self._tenant(request), ids=[job_id])):
+            record_of(request).model = found[0].served_by or found[0].model or None
             return found[0]
         raise _not_found()
 

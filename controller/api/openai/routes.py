@@ -12,8 +12,8 @@ from aiohttp import web
 
 from controller.api.exchange import AUDIO_ROUTES, fail, record_of
 from controller.api.openai.formats import encode_json, optional_fields, render
-from controller.api.openai.upload import AudioForm, parse_form, read_upload
-from controller.api.options import check_model, logprobs_field, model_names
+from controller.api.openai.upload import AudioForm, parse_form, read_upload, text_of
+from controller.api.options import choose_model, logprobs_field
 from controller.audio.recording import Recording
 from controller.core.request import Task
 from controller.policy.values import parse_duration_s
@@ -50,18 +50,18 @@ def install(app: web.Application, services: Services) -> None:
 
 async def _check_health(services: Services, _: web.Request) -> web.Response:
     """vLLM's name for readiness, which gateways and charts that were written for it ask."""
-    if not services.dispatcher.ready:
-        raise services.dispatcher.unready()
+    if not services.models.ready:
+        raise services.models.unready()
     return web.Response(text="ok\n")
 
 
 async def _list_models(services: Services, _: web.Request) -> web.Response:
-    models = [{"id": name, **_MODEL} for name in model_names(services)]
+    models = [{"id": name, **_MODEL} for name in services.models.names()]
     return web.json_response({"object": "list", "data": models})
 
 
 async def _show_model(services: Services, request: web.Request) -> web.Response:
-    check_model(services, request.match_info["name"])
+    services.models.choose(request.match_info["name"])
     return web.json_response({"id": request.match_info["name"], **_MODEL})
 
 
@@ -88,15 +88,15 @@ async def _transcribe(services: Services, request: web.Request) -> web.StreamRes
 
 async def _receive(services: Services, request: web.Request) -> tuple[Recording, AudioForm]:
     intake, record = services.intake, record_of(request)
-    intake.check_room(record.attributes)
+    intake.check_room(record)
     lease = Lease(intake, record)
     recording = Recording(space=lease)
     try:
         with intake.uploading(record.attributes.tenant):
             fields = await read_upload(request, recording, lease, services.policy.current)
         record.uploaded()
+        choose_model(services, text_of(fields, "model"), record)
         form = parse_form(fields, record.attributes, services.transcriber.rules)
-        check_model(services, form.model)
     except BaseException:
         recording.close()
         raise
@@ -127,12 +127,18 @@ class _EventStream:
         self._ends_with_usage = form.include_usage or services.policy.current.api.force_stream_usage
         self._always_has_usage = self._ends_with_usage and form.continuous_usage
         translates = form.options.attributes.task is Task.TRANSLATE
-        self._envelope: dict[str, object] = {
+        asked = services.models.named(form.options.attributes.model)
+        self._model = form.model or asked.name or asked.model
+        self._head: dict[str, object] = {
             "id": record_of(request).id,
             "object": "translation.chunk" if translates else "transcription.chunk",
             "created": int(time.time()),
-            "model": form.model or services.dispatcher.model,
         }
+
+    @property
+    def _envelope(self) -> dict[str, object]:
+        record = record_of(self._request)
+        return self._head | {"model": record.model if record.overflowed_from else self._model}
 
     async def send_transcript(self, transcription: Transcription, keep_alive_s: float) -> None:
         deltas: list[str] = []
@@ -160,6 +166,7 @@ class _EventStream:
         try:
             with record_of(self._request).stages.during(Stage.SENDING):
                 if not self.response.prepared:
+                    record_of(self._request).may_overflow = False  # the headers name its model
                     await self.response.prepare(self._request)
                 await self.response.write(b"data: " + encode_json(event) + b"\n\n")
                 if last:

@@ -20,11 +20,12 @@ from multidict import MultiDict
 
 from controller.api.body import receiving
 from controller.api.openai import ResponseFormat
-from controller.api.options import language_of, languages_of, prompt_with, undated
+from controller.api.options import language_of, languages_of, prompt_with
 from controller.audio.recording import IN_MEMORY_BYTES, Recording, SpoolError
 from controller.audio.windows import CutRules, Skip
 from controller.core.request import Attributes, Outcome, Task
 from controller.policy import Policy
+from controller.policy.schema import undated
 from controller.policy.values import format_size
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.intake import Lease

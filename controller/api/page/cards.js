@@ -27,6 +27,8 @@ export function showCards(status) {
     status.notices.map((notice) => html("li", {}, notice)),
   );
   show("objectives", status.objectives.map(objective));
+  show("models", models(status));
+  document.getElementById("several").hidden = status.models.length < 2;
   show("engines", engines(status));
   show("queue", queue(status));
   show("order", order(status));
@@ -65,6 +67,18 @@ function objective(each) {
     ),
     notes.map((note) => html("p", { class: "note" }, note)),
   );
+}
+
+function models(status) {
+  const rows = status.models.map((each) => [
+    html("button", { type: "button", class: "link", "aria-pressed": each.name === status.model }, each.name),
+    html("span", { class: each.replicas_up ? "" : "bad" }, number(each.replicas_up)),
+    percent(each.load),
+    number(each.queued_requests),
+    number(each.completed),
+    each.overflows_to ? `${percent(each.overflowed ?? 0)} to ${each.overflows_to}` : "–",
+  ]);
+  return table("Models", ["Name", "Replicas up", "Load", "Waiting", "Completed", "Overflowed"], rows);
 }
 
 function engines(status) {

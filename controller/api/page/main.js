@@ -34,6 +34,7 @@ const unlock = document.getElementById("unlock");
 let latest = null; // the last answer, with the seconds of the earlier ones
 let askedMs = -Infinity;
 let paused = false;
+let model = ""; // whose engines are shown; the daemon's default at first
 
 async function poll() {
   try {
@@ -48,12 +49,16 @@ async function poll() {
 async function askStatus() {
   const startedMs = Date.now();
   const spanS = Math.ceil(Math.min(KEPT_S, Math.abs(startedMs - askedMs) / 1000 + OVERLAP_S));
-  return { status: await ask(`status?history=${spanS}`), startedMs };
+  const status = await ask(`status?history=${spanS}&model=${encodeURIComponent(model)}`).catch((error) => {
+    if (error.code !== "model_not_found") throw error;
+    model = ""; // a reload has removed it
+  });
+  return status && { status, startedMs };
 }
 
 function accept({ status, startedMs }) {
   const fresh = status.history.seconds;
-  const restarted = latest && latest.started !== status.started;
+  const restarted = latest && (latest.started !== status.started || latest.model !== status.model);
   if (restarted) showSwitches([]);
   const until = (fresh[0]?.time ?? Infinity) - 0.5;
   const known = restarted ? [] : (latest?.history.seconds ?? []);
@@ -110,6 +115,9 @@ unlock.addEventListener("submit", (event) => {
   event.preventDefault();
   useKey(document.getElementById("key").value);
   unlock.reset();
+});
+document.getElementById("models").addEventListener("click", ({ target }) => {
+  if (target.matches("button")) model = target.textContent;
 });
 document.getElementById("span").addEventListener("change", drawTimeline);
 window.addEventListener("resize", drawTimeline);

@@ -19,7 +19,7 @@ from controller.api.exchange import record_of
 from controller.api.realtime.events import Event, SessionConfig, new_session_id, update_of
 from controller.core.request import Outcome
 from controller.policy.access import digest_of
-from controller.service.access import CLASS_HEADER, KEY_HEADERS, UnknownCallerError, keys_in
+from controller.service.access import CLASS_HEADER, KEY_HEADERS, OVERFLOW_HEADER, UnknownCallerError, keys_in
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.live import ROUTE
 from controller.service.services import Services
@@ -65,7 +65,12 @@ async def _create(services: Services, request: web.Request) -> web.Response:
     config, life_s = SessionConfig.usual(services), _life_s(body.get("expires_after"))
     if body.get("session") is not None:
         config = config.updated(update_of(body), services)
-    names = (*KEY_HEADERS, CLASS_HEADER, (services.policy.current.access.tenant_header or "").lower())
+    names = (
+        *KEY_HEADERS,
+        CLASS_HEADER,
+        OVERFLOW_HEADER,
+        (services.policy.current.access.tenant_header or "").lower(),
+    )
     credentials = {name: request.headers[name] for name in names if name in request.headers}
     grant, secret = Grant(credentials, config, int(time.time()) + life_s), _PREFIX + secrets.token_hex(24)
     grants = request.app[_GRANTS].setdefault(record_of(request).attributes.tenant, {})

@@ -66,8 +66,8 @@ async def _open(services: Services, request: web.Request) -> web.StreamResponse:
     if request.query.get("intent", "transcription") != "transcription":
         message = "This server only transcribes. Connect with intent=transcription."
         raise InvalidRequestError(message, param="intent", code="unsupported_value")
-    if not services.dispatcher.ready:
-        raise services.dispatcher.unready()
+    if not services.models.ready:
+        raise services.models.unready()
     connection = Connection(services, request, socket)
     place = Claim(services.intake.live_connections, record_of(request).attributes.tenant)
     if not place.try_to_hold(1):
@@ -75,7 +75,7 @@ async def _open(services: Services, request: web.Request) -> web.StreamResponse:
         raise RequestError(Outcome.REJECTED, message, retry_after_s=5.0, code="too_many_connections")
     services.live_sessions.add(connection)
     try:
-        with place, services.dispatcher.holding_drain():
+        with place, services.models.holding_drain(record_of(request)):
             await connection.serve()
     finally:
         services.live_sessions.remove(connection)
@@ -100,13 +100,15 @@ class Connection:
         self._attributes = record_of(request).attributes
         grant = request.get(client_secrets.GRANT)
         self._credentials = grant.credentials if grant else request.headers
-        self._config = grant.config if grant else SessionConfig.usual(services)
+        self._config = grant.config if grant else SessionConfig.usual(services, request.query.get("model"))
+        self._config = self._still_served(self._config)
         self._outbox: asyncio.Queue[str | None] = asyncio.Queue()  # None follows the last
         self._unsent_bytes = 0
         self._overflowed = False
         options, rules = self._config.options(self._attributes), self._config.rules(self._policy)
         self._session = LiveSession(services, self._config.encoding, options, rules, self._tell)
         self._session.trace_headers = record_of(request).trace_headers
+        self._session.may_overflow = record_of(request).may_overflow
         self._ending: asyncio.Future[_Ending] = asyncio.get_running_loop().create_future()
         self._acting = asyncio.Lock()  # a long append is heard in steps, and must be heard whole
         self._active_s = time.monotonic()
@@ -193,19 +195,36 @@ class Connection:
         rules = config.rules(self._services.policy.current)
         await self._session.configure(config.encoding, rules, config.options(self._attributes))
         self._config = config
+        self._note_model(config)
         self._send({"type": "session.updated", "session": config.as_json(self._id)})
 
     def _follow_policy(self) -> None:
-        """A socket can stay open for days, and must not outlive its key."""
+        """A socket can stay open for days, and must not outlive its key or its model."""
         if self._policy is self._services.policy.current:
             return
         self._policy = self._services.policy.current
         try:
             caller = self._services.authenticator.identify(self._credentials)
             self._attributes = caller.attributes(live=True)
-            self._session.options = self._config.options(self._attributes)
         except RequestError as error:
             self.end(error, WSCloseCode.POLICY_VIOLATION)
+        try:
+            self._config = self._still_served(self._config)
+            self._session.options = self._config.options(self._attributes)
+        except RequestError as error:  # what it has heard still goes to the model that is leaving
+            self.end(error, WSCloseCode.GOING_AWAY)
+
+    def _still_served(self, config: SessionConfig) -> SessionConfig:
+        """If its model has been removed, another may have its name as an alias. Raises RequestError."""
+        if config.served_by not in (models := self._services.models).serving:
+            config = replace(config, served_by=models.choose(config.served_by and config.model).name)
+        self._note_model(config)
+        return config
+
+    def _note_model(self, config: SessionConfig) -> None:
+        """A model that is removed stays until the sockets that use it have closed."""
+        model = self._services.models.named(config.served_by)
+        record_of(self._request).ask_for(model.name, model.public_name)
 
     def _end_if_idle(self) -> None:
         idle_s = self._policy.realtime.idle_timeout

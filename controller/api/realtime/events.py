@@ -13,18 +13,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from controller.api.exchange import Problem, fail
 from controller.api.options import (
-    check_model,
     languages_field,
     languages_of,
     logprobs_field,
     prompt_with,
-    undated,
 )
 from controller.audio.samples import Encoding
 from controller.audio.turns import TurnRules
 from controller.core.request import Attributes
 from controller.policy import Policy
-from controller.policy.schema import HANGOVER_RANGE, LEAD_RANGE, SEGMENT_RANGE
+from controller.policy.schema import HANGOVER_RANGE, LEAD_RANGE, SEGMENT_RANGE, undated
 from controller.service.errors import InvalidRequestError
 from controller.service.live import Committed, Completed, Failed, Note, SpeechStarted, SpeechStopped, Text
 from controller.service.options import Options, fit
@@ -165,7 +163,8 @@ def unknown_type(kind: object) -> InvalidRequestError:
 class SessionConfig:
     """The policy's at first, and then as the client updates it."""
 
-    model: str
+    model: str  # as the client named it
+    served_by: str  # that model's name in the policy
     threshold: float
     prefix_padding_ms: int
     silence_duration_ms: int
@@ -178,9 +177,19 @@ class SessionConfig:
     logprobs: bool = False
 
     @classmethod
-    def usual(cls, services: Services) -> "SessionConfig":
-        model, usual = services.dispatcher.model, services.policy.current.realtime
-        return cls(model, usual.threshold, round(1000 * usual.lead), round(1000 * usual.hangover))
+    def usual(cls, services: Services, model: str | None = None) -> "SessionConfig":
+        """A `model` that is not served is ignored, since clients put any of OpenAI's in the URL."""
+        chosen, usual = (
+            services.models.find(model) or services.models.default,
+            services.policy.current.realtime,
+        )
+        return cls(
+            chosen.name or chosen.model,
+            chosen.name,
+            usual.threshold,
+            round(1000 * usual.lead),
+            round(1000 * usual.hangover),
+        )
 
     @property
     def language(self) -> str | None:
@@ -202,7 +211,7 @@ class SessionConfig:
 
     def options(self, attributes: Attributes) -> Options:
         return Options(
-            replace(attributes, language=self.language),
+            replace(attributes, language=self.language, model=self.served_by),
             prompt_with(self.keywords, self.prompt),
             languages=self.languages,
             logprobs=self.logprobs,
@@ -214,10 +223,13 @@ class SessionConfig:
         config = replace(self, **self._changes(session, policy))
         if transcription := session.input.transcription:
             try:
-                if undated(transcription.model) not in _MODELS_WITHOUT_TURNS:
-                    check_model(services, transcription.model)
-                options = config.options(Attributes())
-                fit(options, services.dispatcher.capabilities, policy.backend.default_language)
+                if name := transcription.model:
+                    is_optional = undated(name) in _MODELS_WITHOUT_TURNS
+                    if chosen := services.models.find(name) if is_optional else services.models.choose(name):
+                        config = replace(config, served_by=chosen.name)
+                # With a model that has never been up, each utterance is checked instead.
+                if able := services.models.named(config.served_by).fleet.capabilities:
+                    fit(config.options(Attributes()), able, policy.backend.default_language)
             except InvalidRequestError as error:
                 error.param = f"{_INPUT}.transcription.{error.param}"
                 raise
@@ -308,9 +320,10 @@ def events_for(note: Note) -> list[Event]:
             ]
         case Text(item_id, text):
             return [_text_event("delta", item_id, delta=text)]
-        case Completed(item_id, transcript, audio_s, language, scored):
+        case Completed(item_id, transcript, audio_s, language, scored, model):
             usage = {"type": "duration", "seconds": round(audio_s, 3)}
             fields = languages_field(language) | ({} if scored is None else logprobs_field(scored))
+            fields |= {"model": model} if model else {}
             return [_text_event("completed", item_id, transcript=transcript, usage=usage, **fields)]
         case Failed(item_id, error, record):
             return [_text_event("failed", item_id, error=fail(record, error).details())]

@@ -47,87 +47,95 @@ class Spec:
 
 _counter, _gauge, _histogram = partial(Spec, "counter"), partial(Spec, "gauge"), partial(Spec, "histogram")
 
-CATALOG = {
-    # Requests
-    "requests_total": _counter("Requests that have ended, those refused unread included.", "door", "outcome"),
-    "tenant_requests_total": _counter("The same requests, by caller.", "tenant", "class", "outcome"),
-    "errors_total": _counter("Errors answered, by their code.", "code"),
-    "audio_seconds_total": _counter("Audio in completed requests.", "tenant", "class"),
-    "request_latency_seconds": _histogram(
-        "From the end of capture to the end of the reply, in completed requests.", "tenant", "class"
-    ),
-    "stage_seconds": _histogram("Time in each stage, in completed requests.", "stage"),
-    "real_time_factor": _histogram("Inference time over audio length, in completed requests."),
-    # Objectives
-    "objective_requests_total": _counter("Requests that met or missed it.", "objective", "result"),
-    "objective_attainment_ratio": _gauge(
-        "The share that met it in the last 5 minutes. NaN if there were none.", "objective"
-    ),
-    "objective_target_ratio": _gauge("The share that must meet it.", "objective"),
-    "objective_allowance_used_ratio": _histogram(
-        "Latency over what the objective allows that request, in completed requests.", "objective"
-    ),
+# Where the policy lists models, each of these has the label `model` too.
+MODEL_CATALOG = {
     # Load
-    "arrival_rate_per_second": _gauge("Over about 10 s, those that found no room included."),
-    "duration_drift_ratio": _gauge("Mean audio length in the present regime over that in the one before."),
-    "capacity_windows_per_second": _gauge("What the replicas that are up can serve, as learned."),
+    "arrival_rate_per_second": _gauge("Over about 10 s, refusals included."),
+    "duration_drift_ratio": _gauge("This regime's mean audio length over the last one's."),
+    "capacity_windows_per_second": _gauge("Of the replicas that are up, as learned."),
     "capacity_bound_windows_per_second": _gauge("Its `lower` and `upper` bound, which may be +Inf.", "bound"),
     "load_ratio": _gauge("Work offered over capacity. Above 1 the queue grows."),
     "utilisation_ratio": _gauge("Windows in flight over the limit. It can pass 1 in observe mode."),
     "overloaded_seconds": _gauge("How long arrivals have outrun capacity. 0 until that has lasted."),
+    "overflow_ratio": _gauge("The share of its requests served elsewhere, over 5 minutes."),
     # The queue
     "open_requests": _gauge("Requests admitted and not ended."),
     "queued_requests": _gauge("Requests with a window waiting."),
     "queued_audio_seconds": _gauge("Audio that waits to be sent."),
-    "oldest_wait_seconds": _gauge("The longest that a waiting window has waited."),
+    "oldest_wait_seconds": _gauge("Of any waiting window."),
     "backlog_seconds": _gauge("Predicted time to serve all that waits. Jobs add only their lateness."),
     "order": _gauge("1 for the order in force.", "order"),
     "fill": _gauge("1 for the fill in force.", "fill"),
-    "order_switches_total": _counter("Switches to each order, by what set them off.", "order", "reason"),
+    "order_switches_total": _counter("Switches to each order.", "order", "reason"),
     "kappa": _gauge("Tokens per second of audio, as learned.", "language", "task"),
     # Replicas
-    "replicas_needed": _gauge(
-        "How many the objectives need at the present load, not rounded up. Scale on this."
-    ),
+    "replicas_needed": _gauge("For the objectives at the present load, unrounded. Scale on this."),
     "replicas_up": _gauge("Replicas that are in use."),
-    "replica_up": _gauge("1 while it is in use, and 0 while it is down or ejected.", "replica"),
-    "replica_ejections_total": _counter("Times that it was taken out of use.", "replica"),
+    "replica_up": _gauge("0 while it is down or ejected.", "replica"),
+    "replica_ejections_total": _counter("Times taken out of use.", "replica"),
     "in_flight": _gauge("Windows that it has now.", "replica"),
     "in_flight_limit": _gauge("The most that it is sent at once.", "replica"),
     "prediction_error_ratio": _gauge("Its recent latency over the prediction, less 1.", "replica"),
-    "window_seconds": _histogram("Time in flight of the windows that were answered."),
+    "window_seconds": _histogram("Answered windows' time in flight."),
     "encoder_passes_total": _counter("Those windows, by how they were encoded.", "pass"),
     "retries_total": _counter("Windows sent again after a fault.", "cause"),
+}
+
+CATALOG = {
+    # Requests
+    "requests_total": _counter("Ended requests, even those refused unread.", "door", "outcome"),
+    "tenant_requests_total": _counter("The same, by caller.", "tenant", "class", "outcome"),
+    "model_requests_total": _counter("Completed requests.", "model", "asked_for"),
+    "errors_total": _counter("Errors answered.", "code"),
+    "audio_seconds_total": _counter("Audio in completed requests.", "tenant", "class"),
+    "request_latency_seconds": _histogram(
+        "From capture's end to the reply's, if completed.", "tenant", "class"
+    ),
+    "stage_seconds": _histogram("Time in each stage, if completed.", "stage"),
+    "real_time_factor": _histogram("Inference time over audio length, if completed."),
+    # Objectives
+    "objective_requests_total": _counter("Requests that met or missed it.", "objective", "result"),
+    "objective_attainment_ratio": _gauge("The share that met it over 5 minutes, or NaN.", "objective"),
+    "objective_target_ratio": _gauge("The share that must meet it.", "objective"),
+    "objective_allowance_used_ratio": _histogram(
+        "Latency over the request's allowance, if completed.", "objective"
+    ),
+    **MODEL_CATALOG,
     # Jobs
     "jobs_total": _counter("Jobs that have ended.", "status"),
     "open_jobs": _gauge("Jobs that are queued or running."),
-    "late_jobs": _gauge("Those that are expected after their due time."),
+    "late_jobs": _gauge("Those expected after their due time."),
     "job_store_bytes": _gauge("Their audio and text."),
     "job_callbacks_total": _counter("Attempts, by the status that each left.", "status"),
     # The daemon
     "ready": _gauge("1 while /readyz answers 200."),
     "mode": _gauge("1 for the mode in force.", "mode"),
     "learning": _gauge("0 while the policy freezes learning."),
-    "policy_reloads_total": _counter("Changed policies that were applied or refused.", "result"),
-    "policy_last_reload_successful": _gauge("0 while the file on disk is not the policy in force."),
+    "policy_reloads_total": _counter("Policies applied or refused.", "result"),
+    "policy_last_reload_successful": _gauge("0 while the file is not in force."),
     "uploads_in_progress": _gauge("Uploads being received."),
     "spool_bytes": _gauge("Recordings held on disk."),
     "live_connections": _gauge("Open realtime sockets."),
-    "log_lines_dropped_total": _counter("Log lines lost because standard error was not being read."),
+    "log_lines_dropped_total": _counter("Lost while standard error went unread."),
 }
 
 
-def families(readings: Mapping[str, Reading]) -> Iterable[Metric]:
+def families(
+    readings: Mapping[str, Reading], by_model: Mapping[str, Mapping[str, Reading]]
+) -> Iterable[Metric]:
     """One for each metric of the catalog, so that none can be promised and left out."""
     for name, spec in CATALOG.items():
-        full_name, reading = f"shortcue_{name}", readings[name]
+        full_name = f"shortcue_{name}"
         family = Metric(full_name.removesuffix("_total"), spec.meaning, spec.kind)
-        for key, value in reading.items() if isinstance(reading, Mapping) else [((), reading)]:
-            labels = dict(zip(spec.labels, (key,) if isinstance(key, str) else key, strict=True))
-            if isinstance(value, Histogram):
-                _add_histogram(family, labels, value)
-            else:
-                family.add_sample(full_name, labels, value)
+        for model, its_readings in by_model.items() if name in MODEL_CATALOG else [("", readings)]:
+            reading = its_readings[name]
+            for key, value in reading.items() if isinstance(reading, Mapping) else [((), reading)]:
+                labels = {"model": model} if model else {}
+                labels.update(zip(spec.labels, (key,) if isinstance(key, str) else key, strict=True))
+                if isinstance(value, Histogram):
+                    _add_histogram(family, labels, value)
+                else:
+                    family.add_sample(full_name, labels, value)
         yield family
 
 

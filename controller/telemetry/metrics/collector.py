@@ -7,8 +7,7 @@ by which a series appears.
 import asyncio
 import math
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import product
 
@@ -17,10 +16,10 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from controller.backends.backend import EncoderPass
-from controller.control.loop import ControlLoop
 from controller.control.regimes import Cause
 from controller.core.fill import Fill
 from controller.core.orders import OrderName
+from controller.core.overflow import chain
 from controller.core.replicas import Fault
 from controller.core.request import Attributes, Outcome
 from controller.core.slo import Objective
@@ -28,13 +27,13 @@ from controller.jobs.job import CallbackStatus, JobStatus
 from controller.jobs.service import Jobs
 from controller.languages import LANGUAGES
 from controller.policy import Policy
+from controller.service.dispatcher import Dispatcher
 from controller.service.events import Ended, Served
 from controller.service.record import Frontend, RequestRecord, Stage
 from controller.service.services import Services
 from controller.telemetry.log import relay
 from controller.telemetry.metrics.catalog import Histogram, Reading, families
-from controller.telemetry.sizer import Sizer
-from controller.telemetry.traffic import Traffic
+from controller.telemetry.status import ModelStatus, Status
 
 _LATENCY_EDGES_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
 _STAGE_EDGES_S = (0.001, 0.005, 0.02, *_LATENCY_EDGES_S)
@@ -43,7 +42,7 @@ _ALLOWANCE_EDGES = (0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 4, 10)
 _USUAL_CODES = ("queue_full", "queue_timeout", "unavailable", "backend_failed", "internal_error")
 _UNNAMED = "other"  # stands for a tenant or class that the policy does not name
 _WINDOW_EDGES_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 120)
-_ATTAINMENT_OVER_S = 300
+_RECENT_S = 300
 
 
 class _Caller:
@@ -79,6 +78,7 @@ class RequestMetrics:
         self._real_time = Histogram(_REAL_TIME_EDGES)
         self._callers: dict[tuple[str, str], _Caller] = {}
         self._verdicts: dict[str, _Verdicts] = {}
+        self._served: Counter[tuple[str, str]] = Counter()  # by the model that served, and the one asked for
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
@@ -88,6 +88,12 @@ class RequestMetrics:
         self._verdicts = {each.name: kept.get(each.name) or _Verdicts(each) for each in settings.objectives}
         for objective in settings.objectives:
             self._verdicts[objective.name].objective = objective
+
+        rules, names = policy.overflow_rules(), {model.name for model in policy.models}
+        ways = {(model, asked): 0 for asked in names for model in chain(asked, rules)}
+        self._served = Counter(
+            ways | {key: n for key, n in self._served.items() if not names or names >= {*key}}
+        )
 
         self._tenants = {plain.tenant, _UNNAMED, *(tenant.name for tenant in policy.access.tenants)}
         self._classes = {plain.request_class, _UNNAMED, *settings.classes}
@@ -117,6 +123,8 @@ class RequestMetrics:
         if record.outcome is not Outcome.COMPLETED:
             return
         caller.latency.observe(record.latency_s)
+        if record.model:
+            self._served[record.model, record.attributes.model or record.model] += 1
         for stage, seconds in record.stages.seconds.items():
             if stage is not Stage.ENDPOINTING or record.frontend is Frontend.WEBSOCKET:
                 self._stages[stage].observe(seconds)
@@ -131,6 +139,7 @@ class RequestMetrics:
             "tenant_requests_total": {
                 (*key, outcome): count for key, each in callers for outcome, count in each.outcomes.items()
             },
+            "model_requests_total": self._served,
             "errors_total": self._errors,
             "audio_seconds_total": {key: each.audio_s for key, each in callers},
             "request_latency_seconds": {key: each.latency for key, each in callers},
@@ -157,17 +166,13 @@ class RequestMetrics:
 
 
 class Metrics:
-    def __init__(
-        self, services: Services, loop: ControlLoop, traffic: Traffic, jobs: Jobs, sizer: Sizer
-    ) -> None:
+    def __init__(self, services: Services, status: Status, jobs: Jobs) -> None:
         self._jobs = jobs
-        self._sizer = sizer
         self._services = services
-        self._loop = loop
-        self._traffic = traffic
+        self._status = status
         self._requests = RequestMetrics(services.policy.current)
-        self._windows = Histogram(_WINDOW_EDGES_S)
-        self._passes = dict.fromkeys(EncoderPass, 0)
+        self._windows: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(_WINDOW_EDGES_S))
+        self._passes: Counter[tuple[str, EncoderPass]] = Counter()  # both by model
         self._process = ProcessCollector(registry=None)
         services.events.subscribe(Ended, lambda event: self._requests.count(event.record))
         services.events.subscribe(Served, self._count_window)
@@ -175,37 +180,49 @@ class Metrics:
 
     async def exposition(self) -> bytes:
         """The values are of one moment. With many tenants, writing them out would hold up the event loop."""
-        readings = self._requests.read() | self._queue(time.monotonic()) | self._replicas() | self._daemon()
-        snapshot = _Snapshot([*families(readings | self._job_readings()), *self._process.collect()])
+        now = time.monotonic()
+        readings = self._requests.read() | self._attainment(now) | self._daemon() | self._job_readings()
+        by_model = {
+            name: self._queue(self._status.models[each], now) | self._replicas(each)
+            for name, each in self._services.models.serving.items()
+        }
+        snapshot = _Snapshot([*families(readings, by_model), *self._process.collect()])
         return await asyncio.to_thread(generate_latest, snapshot)
 
     def _count_window(self, served: Served) -> None:
-        self._windows.observe(served.latency_s)
-        self._passes[served.encoder_pass] += 1
+        self._windows[served.model].observe(served.latency_s)
+        self._passes[served.model, served.encoder_pass] += 1
 
-    def _queue(self, now: float) -> dict[str, Reading]:
-        scheduler, seen = self._services.dispatcher.scheduler, self._loop.observer.observe(now)
+    def _attainment(self, now: float) -> dict[str, Reading]:
+        objectives = self._services.policy.current.settings().objectives
+        shares = {each.name: self._status.attainment(each, now - _RECENT_S).on_time for each in objectives}
+        return {
+            "objective_attainment_ratio": {
+                name: math.nan if it is None else it for name, it in shares.items()
+            }
+        }
+
+    def _queue(self, model: ModelStatus, now: float) -> dict[str, Reading]:
+        scheduler, seen = model.dispatcher.scheduler, model.loop.observer.observe(now)
         least_per_s, most_per_s = scheduler.pool.capacity_range_per_s
         return {
-            "objective_attainment_ratio": recent_attainment(
-                self._traffic, scheduler.settings.objectives, now
-            ),
             "arrival_rate_per_second": scheduler.demand.rate_per_s(now),
             "duration_drift_ratio": seen.duration_drift,
             "capacity_windows_per_second": scheduler.pool.capacity_per_s,
             "capacity_bound_windows_per_second": {"lower": least_per_s, "upper": most_per_s},
             "load_ratio": scheduler.demand.present_load(now),
-            "replicas_needed": self._sizer.replicas_needed(now),
+            "replicas_needed": model.sizer.replicas_needed(now),
             "overloaded_seconds": scheduler.demand.overloaded_s(now),
+            "overflow_ratio": model.traffic.overflowed_share(now - _RECENT_S) or 0.0,
             "open_requests": scheduler.open_requests,
             "queued_requests": seen.queued_requests,
             "queued_audio_seconds": scheduler.queue.audio_s,
             "oldest_wait_seconds": seen.oldest_wait_s,
-            "backlog_seconds": max(0.0, seen.backlog_s - self._jobs.runner.backlog_s)
-            + self._jobs.forecast.lateness_s,
+            "backlog_seconds": max(0.0, seen.backlog_s - self._jobs.backlog_s(model.dispatcher))
+            + self._jobs.forecast_of(model.dispatcher).lateness_s,
             "order": {order: order is scheduler.order for order in OrderName},
             "fill": {fill: fill is scheduler.fill for fill in Fill},
-            "order_switches_total": {key: self._loop.switches[key] for key in product(OrderName, Cause)},
+            "order_switches_total": {key: model.loop.switches[key] for key in product(OrderName, Cause)},
             "kappa": {
                 (language or "pooled", task): kappa
                 for (language, task), kappa in scheduler.kappas.values().items()
@@ -213,9 +230,8 @@ class Metrics:
             },
         }
 
-    def _replicas(self) -> dict[str, Reading]:
+    def _replicas(self, dispatcher: Dispatcher) -> dict[str, Reading]:
         """A replica that has left takes its series with it."""
-        dispatcher = self._services.dispatcher
         endpoints = dispatcher.fleet.endpoints
         replicas = [(each.backend.address, each.replica) for each in endpoints]
         up = [replica for _, replica in replicas if replica.up]
@@ -228,15 +244,15 @@ class Metrics:
             "in_flight": {address: len(each.running) for address, each in replicas},
             "in_flight_limit": {address: each.limit for address, each in replicas},
             "prediction_error_ratio": {address: math.expm1(it.samples.log_error) for address, it in replicas},
-            "window_seconds": self._windows,
-            "encoder_passes_total": dict(self._passes),
+            "window_seconds": self._windows[dispatcher.name],
+            "encoder_passes_total": {each: self._passes[dispatcher.name, each] for each in EncoderPass},
             "retries_total": {fault: dispatcher.retries[fault] for fault in Fault},
         }
 
     def _job_readings(self) -> dict[str, Reading]:
         jobs, endings = self._jobs, (JobStatus.COMPLETED, JobStatus.FAILED, JobStatus.CANCELLED)
         return {
-            "jobs_total": {status: jobs.runner.ended[status] for status in endings},
+            "jobs_total": {status: jobs.ended[status] for status in endings},
             "open_jobs": jobs.total.open_jobs,
             "late_jobs": jobs.forecast.late_jobs,
             "job_store_bytes": jobs.total.size_bytes,
@@ -246,7 +262,7 @@ class Metrics:
     def _daemon(self) -> dict[str, Reading]:
         services, policy = self._services, self._services.policy
         return {
-            "ready": services.dispatcher.ready,
+            "ready": services.models.ready,
             "mode": {mode: mode == policy.current.mode for mode in ("enforce", "observe")},
             "learning": policy.current.learning,
             "policy_reloads_total": {"applied": policy.reloads, "refused": policy.failed_reloads},
@@ -256,11 +272,6 @@ class Metrics:
             "live_connections": len(services.live_sessions),
             "log_lines_dropped_total": relay.dropped_lines,
         }
-
-
-def recent_attainment(traffic: Traffic, objectives: Sequence[Objective], now: float) -> dict[str, float]:
-    shares = {each.name: traffic.attainment(each, now - _ATTAINMENT_OVER_S).on_time for each in objectives}
-    return {name: math.nan if share is None else share for name, share in shares.items()}
 
 
 @dataclass

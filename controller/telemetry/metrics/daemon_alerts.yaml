@@ -9,13 +9,19 @@
   expr: shortcue_replicas_up{JOB} == 0
   for: 2m
   severity: critical
-  summary: "{{ $labels.instance }} has no replica to send to."
+  summary: "{{ $labels.instance }} has no replica to send to{{ with $labels.model }} for {{ . }}{{ end }}."
 
 - alert: ShortcueOverloaded
   expr: shortcue_overloaded_seconds{JOB} > 0
   for: 2m
   severity: warning
-  summary: Arrivals at {{ $labels.instance }} have outrun capacity for {{ $value | humanizeDuration }}.
+  summary: Arrivals at {{ $labels.instance }}{{ with $labels.model }} for {{ . }}{{ end }} have outrun capacity for {{ $value | humanizeDuration }}.
+
+- alert: ShortcueOverflowing
+  expr: shortcue_overflow_ratio{JOB} > 0.05
+  for: 15m
+  severity: warning
+  summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} at {{ $labels.instance }} go to another model."
 
 - alert: ShortcueReplicaEjected
   expr: shortcue_replica_up{JOB} == 0

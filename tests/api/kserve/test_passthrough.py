@@ -115,7 +115,7 @@ async def test_a_draining_daemon_is_live_but_not_ready(server):
     async with proxy_to(server, "infer_bls") as proxy, grpc.aio.insecure_channel(proxy.address) as channel:
         check = channel.unary_unary(HEALTH_CHECK)
         assert await check(b"") == SERVING
-        await proxy.dispatcher.drain(0)
+        await proxy.services.models.drain(0)
         assert await check(b"") == NOT_SERVING
         assert (await with_client(proxy.address, questions))[0] == (True, False, False)
         with pytest.raises(grpc.RpcError, match="stopping"):

@@ -101,7 +101,7 @@ async def test_health_and_metadata_are_tritons(server):
 
     async with daemon(server) as app:
         await over_rest(app, ask)
-        await app.dispatcher.drain(0)
+        await app.services.models.drain(0)
         assert not await over_rest(app, lambda client: client.is_server_ready())
 
 

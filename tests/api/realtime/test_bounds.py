@@ -189,7 +189,7 @@ async def test_a_drain_transcribes_what_was_heard_and_then_closes(turn_detection
         app.backend.gate.clear()
         await caller.send(phrases(1) + pcm(words(2, 3)))
         await caller.update()
-        draining = asyncio.create_task(app.dispatcher.drain(60))
+        draining = asyncio.create_task(app.services.models.drain(60))
         await until(lambda: app.dispatcher.draining)
         assert await refusal(app.sdk) == (503, "unavailable")
         await caller.send(phrases(1))
@@ -206,7 +206,7 @@ async def test_a_drain_queues_at_once_what_was_waiting_for_its_context():
         app.backend.gate.clear()
         await caller.send(phrases(3, 20))
         await caller.update()
-        draining = asyncio.create_task(app.dispatcher.drain(60))
+        draining = asyncio.create_task(app.services.models.drain(60))
         await until(lambda: app.dispatcher.scheduler.open_requests == 3)
         app.backend.gate.set()
         assert await caller.until_closed() == (1001, "server_stopping")
@@ -219,7 +219,7 @@ async def test_a_drain_that_runs_out_fails_each_utterance():
         app.backend.gate.clear()
         await caller.send(phrases(2) + pcm(words(2)))
         await caller.update()
-        await app.dispatcher.drain(0)
+        await app.services.models.drain(0)
         assert await caller.until_closed() == (1001, "server_stopping")
     assert [event["error"]["code"] for event in caller.seen("failed")] == ["unavailable"] * 3
 

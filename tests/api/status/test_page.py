@@ -16,6 +16,7 @@ from controller.core.offered import Offered
 from controller.core.replicas import Replica
 from controller.telemetry.shadow import Shadow
 from tests.support.observed import KEY, observed, shadow_report
+from tests.support.several import OVERFLOWING, SMALL, several
 from tests.support.whole_daemon import upload
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -210,3 +211,20 @@ async def test_it_takes_another_key_and_tells_of_refusals_bursts_and_traffic_tha
         two_seconds_in = demand.present_load(102)
         demand.present_load = lambda _: two_seconds_in
         await expect(page.locator("#engines .figure")).to_have_text("200% load")
+
+
+async def test_it_shows_each_model_and_the_share_that_overflowed(page, tmp_path):
+    async with several(tmp_path, OVERFLOWING, SMALL) as both:
+        await both.post()
+        await both.kill("large")
+        await both.post()
+        await page.goto(both.daemon.url)
+        await expect(page.locator("#headline")).to_have_text("No backend is up for large")
+        await expect(page.locator("#models tbody tr").first).to_contain_text("50% to small")
+        await expect(page.locator("#replicas")).to_contain_text("127.0.0.1:1✕ down")
+        await page.get_by_role("button", name="small").click()
+        await expect(page.locator("#replicas")).to_contain_text("127.0.0.1:2✓ up")
+        await expect(page.get_by_role("button", name="small")).to_have_attribute("aria-pressed", "true")
+        await both.reload(OVERFLOWING | {"overflow": None})
+        await expect(page.locator("#several")).to_be_hidden()
+        await expect(page.locator("#identity")).to_contain_text("large")

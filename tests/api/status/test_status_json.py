@@ -25,7 +25,7 @@ async def test_the_state_follows_the_daemon(tmp_path):
             missing = await seen.status()
         await seen.lose_the_backend()
         down = await seen.status()
-        await seen.daemon.dispatcher.drain(0)
+        await seen.daemon.services.models.drain(0)
         draining = await seen.status()
 
     states = [each["state"] for each in (idle, holding, missing, down, draining)]
