@@ -122,11 +122,9 @@ class _Forecast:
         scheduler, request = self._scheduler, self.request
         if not (self._has_place or scheduler.admission.has_room(request)):
             return False
-        if self._is_in_time(request, deadline, scheduler.backlog_s, _CAUTION):
+        if self._is_in_time(request, deadline, scheduler.backlog_s, _CAUTION) or self._is_probe(deadline):
             return True  # the usual case, with no look at the queue
-        return self._is_probe(deadline) or self._is_in_time(
-            request, deadline, self._ahead_s(deadline), _CAUTION
-        )
+        return self._is_in_time(request, deadline, self._ahead_s(deadline), _CAUTION)
 
     def can_spare(self, deadline: Deadline) -> bool:
         """Whether another model would meet this deadline, and those of its own requests too."""
@@ -158,11 +156,11 @@ class _Forecast:
         return is_drawn or not any(each.fitted for each in replicas)
 
     def _is_in_time(self, request: Request, deadline: Deadline, ahead_s: float, margin: float) -> bool:
-        load = 0.0 if deadline.tight else self._overtaking_load
-        # The present load says nothing of the hours that background work may wait.
-        wait_s = ahead_s + load * min(ahead_s / (1 - load), self._scheduler.settings.max_wait_s)
         (fixed_s, step_s), tokens = self._times_s, request.window_tokens
         rest_s = (request.windows_left - 1) * self._scheduler.service_rate.cost_s(1, tokens)
+        load = 0.0 if deadline.tight else self._overtaking_load
+        # The present load says nothing of the hours that background work may wait.
+        wait_s = ahead_s + load * min((ahead_s + rest_s) / (1 - load), self._scheduler.settings.max_wait_s)
         return self._now + margin * wait_s + rest_s + fixed_s + step_s * tokens <= deadline.at_s
 
     def _ahead_s(self, deadline: Deadline) -> float:
@@ -183,9 +181,8 @@ class _Forecast:
             case OrderName.SJF:
                 return waiting.tokens <= request.tokens
             case OrderName.HRRN:
-                return (due_s - waiting.arrived_s) / waiting.tokens >= (
-                    due_s - request.arrived_s
-                ) / request.tokens
+                ratio_when_due = (due_s - request.arrived_s) / request.tokens
+                return (due_s - waiting.arrived_s) / waiting.tokens >= ratio_when_due
             case OrderName.DEADLINE:
                 its = next((each for each in waiting.deadlines or () if self._now < each.at_s), None)
                 return its is not None and its.at_s <= due_s and (its.tight or not deadline.tight)
@@ -213,9 +210,9 @@ class _Forecast:
 
     @cached_property
     def _times_s(self) -> tuple[float, float]:
-        """At the present concurrency. The recent one would stay high once a burst had moved away."""
+        """Behind what is in flight now. The recent mean would stay high once a burst had moved away."""
         return min(
-            each.model.times_s(min(len(each.running) + 1, each.limit) + each.others, each.mean_tokens)
+            each.model.times_s(len(each.running) + 1 + each.others, each.mean_tokens)
             for each in self._scheduler.replicas
             if each.up
         )

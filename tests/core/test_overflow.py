@@ -60,6 +60,14 @@ def test_another_tenants_flood_does_not_move_it(models):
     assert [route(request(tenant=it), "a", RULES, models, 0.0) for it in ("flood", "quiet")] == ["b", "a"]
 
 
+def test_the_window_in_flight_counts_as_well_as_the_queue():
+    models = {"a": model(window_s=1.2), "b": model()}
+    assert route(request(request_class="command"), "a", RULES, models, 0.0) == "a"
+    fill(models["a"], 1)
+    models["a"].dispatch(0.0)
+    assert route(request(request_class="command"), "a", RULES, models, 0.0) == "b"
+
+
 def test_it_stays_if_it_would_be_late_there_too(models):
     fill(models["a"], 110)
     assert route(request(), "a", RULES, {"a": models["a"], "b": model(window_s=11.0)}, 0.0) == "a"
