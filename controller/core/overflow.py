@@ -27,6 +27,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from controller.core.orders import OrderName
+from controller.core.replicas import Replica
 from controller.core.request import Deadline, Request
 from controller.core.scheduler import Scheduler
 from controller.core.slo import Match
@@ -158,7 +159,7 @@ class _Forecast:
     def _is_in_time(self, request: Request, deadline: Deadline, ahead_s: float, margin: float) -> bool:
         (fixed_s, step_s), tokens = self._times_s, request.window_tokens
         rest_s = (request.windows_left - 1) * self._scheduler.service_rate.cost_s(1, tokens)
-        load = 0.0 if deadline.tight else self._overtaking_load
+        ahead_s, load = ahead_s + self._overrun_s, 0.0 if deadline.tight else self._overtaking_load
         # The present load says nothing of the hours that background work may wait.
         wait_s = ahead_s + load * min((ahead_s + rest_s) / (1 - load), self._scheduler.settings.max_wait_s)
         return self._now + margin * wait_s + rest_s + fixed_s + step_s * tokens <= deadline.at_s
@@ -207,6 +208,21 @@ class _Forecast:
         if self._scheduler.order is OrderName.FCFS:
             return 0.0
         return min(_MOST_OVERTAKING, self._scheduler.tight_load(self._now))
+
+    @cached_property
+    def _overrun_s(self) -> float:
+        """Where even the newest window of every full replica is overdue, they may well take as long again."""
+
+        def overrun_s(replica: Replica) -> float:
+            if not replica.running or replica.has_room(self._now):
+                return 0.0
+            window, sent_s = next(reversed(replica.running.items()))
+            concurrency = len(replica.running) + replica.others
+            return (
+                self._now - sent_s - replica.model.latency_s(window.tokens, concurrency, replica.mean_tokens)
+            )
+
+        return max(0.0, min(overrun_s(each) for each in self._scheduler.replicas if each.up))
 
     @cached_property
     def _times_s(self) -> tuple[float, float]:

@@ -68,6 +68,15 @@ def test_the_window_in_flight_counts_as_well_as_the_queue():
     assert route(request(request_class="command"), "a", RULES, models, 0.0) == "b"
 
 
+def test_a_request_behind_a_window_that_overruns_moves_at_its_review(models):
+    _, waiting = fill(models["a"], 2)
+    models["a"].dispatch(0.0)
+    assert [route(waiting, "a", RULES, models, now) for now in (1.0, next_review_s(waiting, 1.0))] == [
+        "a",
+        "b",
+    ]
+
+
 def test_it_stays_if_it_would_be_late_there_too(models):
     fill(models["a"], 110)
     assert route(request(), "a", RULES, {"a": models["a"], "b": model(window_s=11.0)}, 0.0) == "a"
