@@ -22,8 +22,8 @@ from controller.bench.loads import Load
 from controller.bench.machine import GpuReading, local_gpus, read_local_gpus, read_triton_gpus
 from controller.bench.processes import BenchError
 from controller.capacity.calibration_sweep import Point, Speech, Sweep
-from controller.capacity.scenario import Scenario
 from controller.core.request import WINDOW_AUDIO_S
+from controller.simulation.deployment import Hosting
 
 _RPC_TIMEOUT_S = 5.0
 _IDLE_TIMEOUT_S = 10.0
@@ -77,18 +77,19 @@ class Capacity:
 
 
 class Engine:
-    """It lasts as long as `stack`."""
+    """It lasts as long as `stack`. `listed_as` is its model in the policy."""
 
-    def __init__(self, choice: EngineChoice, load: Load, stack: ExitStack) -> None:
+    def __init__(self, choice: EngineChoice, load: Load, stack: ExitStack, listed_as: str = "") -> None:
         self._metrics_url = choice.metrics_url
         self._embedded: EmbeddedTriton | None = None
-        scenario = None
+        modelled = None
         if choice.model and not choice.triton:
             self._embedded = stack.enter_context(embedded_whisper(choice.model, tuning=choice.tuning))
         elif not choice.triton:
-            scenario = load.read().on(choice.modelled) if choice.modelled else load.read()
-            hosting = embedded_timed(scenario.engine, seed=load.seed, kappa=scenario.kappa)
-            self._embedded = stack.enter_context(hosting)
+            scenario = load.read().hosted({listed_as: choice.modelled} if choice.modelled else {}, {})
+            modelled = scenario.hostings[listed_as or next(iter(scenario.hostings))]
+            timed = embedded_timed(modelled.engine, seed=load.seed, kappa=scenario.kappa)
+            self._embedded = stack.enter_context(timed)
         self.pid = self._embedded.pid if self._embedded else None
         self.address = self._embedded.address if self._embedded else choice.triton or ""
         self._backend = TritonBackend(self.address, self._embedded.model if self._embedded else choice.model)
@@ -97,7 +98,7 @@ class Engine:
         try:
             self._loop.run(self._backend.probe())
             self.model = self._backend.model
-            self.facts = self._loop.run(self._describe(scenario))
+            self.facts = self._loop.run(self._describe(modelled))
         except (BackendError, UnsuitableModelError) as error:
             raise BenchError(f"{self.address}: {error}") from None
         self.gpu_source = self._find_gpu_source()
@@ -160,7 +161,7 @@ class Engine:
         may_use_gpu = not self.facts.modelled and self.facts.device != "cpu"
         return "nvidia-smi" if may_use_gpu and self.address.startswith(_LOOPBACK) and local_gpus() else None
 
-    async def _describe(self, scenario: Scenario | None) -> EngineFacts:
+    async def _describe(self, hosting: Hosting | None) -> EngineFacts:
         _, config = await self._backend.channel.metadata_and_config(self.model)
         given = {key: value.string_value for key, value in config.parameters.items()}
         counts = {key: int(text) for key, text in given.items() if text.isdecimal()}
@@ -171,7 +172,7 @@ class Engine:
             counts.setdefault("batch", config.max_batch_size)
         runtime = self._embedded.runtime() if self._embedded else None
         return EngineFacts(
-            name=scenario.engine_name if scenario else given.get("engine_name") or weights or self.model,
+            name=hosting.engine_name if hosting else given.get("engine_name") or weights or self.model,
             modelled=modelled,
             address=None if self._embedded else self.address,
             server=await self._server_version(),
@@ -182,7 +183,7 @@ class Engine:
             instances=counts.get("instances") or None,
             threads=counts.get("threads"),
             batch=counts.get("batch") or None,
-            engine_model=asdict(scenario.engine) if scenario else None,
+            engine_model=asdict(hosting.engine) if hosting else None,
             short_windows=self._backend.capabilities.short_windows,
         )
 

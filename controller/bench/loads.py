@@ -92,18 +92,10 @@ def steady_load(like: Load, rate_per_s: float, span_s: float, folder: Path) -> L
     _write_scenario(scenario, [phase | {"clips": "trace"} for phase in phases], like.read().policy)
     with trace.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["offset_s", "audio_s", "task", "language", "tenant", "class"])
+        writer.writerow(["offset_s", "audio_s", "task", "language", "tenant", "class", "model"])
         for at_s, audio_s, given, *_ in like.scored_arrivals():
-            writer.writerow(
-                [
-                    f"{at_s:.6f}",
-                    f"{audio_s:.6f}",
-                    given.task,
-                    given.language,
-                    given.tenant,
-                    given.request_class,
-                ]
-            )
+            attributes = (given.task, given.language, given.tenant, given.request_class, given.model)
+            writer.writerow([f"{at_s:.6f}", f"{audio_s:.6f}", *attributes])
     return Load(str(scenario), like.seed, arrivals=trace, audio=like.audio)
 
 

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from controller.bench.load.options import TENANT_HEADER
 from controller.folders import shipped
@@ -29,7 +30,10 @@ _OUR_ERROR = "/ERROR/shortcue: "
 _START_TIMEOUT_S = 120.0
 _POLL_S = 0.05
 # A benchmark's load has no keys, and must not end up in a production trace.
-_LEFT_OUT = {"access", "jobs", "trace"}
+# Nor may it reach the servers that a policy names.
+_LEFT_OUT: dict[str, Any] = dict.fromkeys(("access", "jobs", "trace"), True) | {
+    "models": {"__all__": {"triton", "openai", "embedded", "model"}}
+}
 
 # Becomes the command, which is sent SIGTERM when its parent goes, even if the parent is killed.
 # `preexec_fn` could do the same, but is not safe in a parent that has gRPC's threads.
@@ -120,25 +124,37 @@ class DaemonProcess:
     url: str
     child: Child
 
-    def status(self) -> dict[str, Any]:
+    def status(self, model: str = "") -> dict[str, Any]:
         """Raise OSError if it does not answer."""
-        return dict(json.loads(fetch(f"{self.url}/status")))
+        return dict(json.loads(fetch(f"{self.url}/status" + f"?model={quote(model)}" * bool(model))))
 
 
 @contextmanager
 def daemon_process(
-    policy: Policy, triton: str, model: str, classes: Mapping[str, Sequence[str]] | None = None
+    policy: Policy,
+    triton: str,
+    model: str,
+    classes: Mapping[str, Sequence[str]] | None = None,
+    servers: Mapping[str, tuple[str, str]] | None = None,
 ) -> Iterator[DaemonProcess]:
     """`shortcue serve` on a free loopback port, once it is ready. It starts with nothing learned.
 
-    `classes` are those that its load will ask for, by tenant.
+    `classes` are those that its load will ask for, by tenant. `servers` has the `triton` and `model` of
+    those of the policy's models that differ.
     """
-    document = policy_document(policy) | ({"access": access_document(policy, classes)} if classes else {})
+    document: dict[str, Any] = policy_document(policy)
+    document |= {"access": access_document(policy, classes)} if classes else {}
+    for listed in document.get("models", []):
+        listed["triton"], listed["model"] = (servers or {}).get(listed["name"], (triton, model))
     with tempfile.TemporaryDirectory(prefix="shortcue-bench-") as name:
         policy_path = Path(name, "policy.yaml")
         policy_path.write_text(json.dumps(document, ensure_ascii=False), "utf-8")
         command = [sys.executable, "-P", "-m", "controller", "serve", "--port", "0", "--drain", "0"]
-        command += ["--policy", str(policy_path), "--triton", triton, "--model", model]
+        command += [
+            "--policy",
+            str(policy_path),
+            *(() if policy.models else ("--triton", triton, "--model", model)),
+        ]
         variables = os.environ | {"XDG_STATE_HOME": name}
         with running("The daemon", command, Path(name, "log"), variables) as child:
             yield _once_ready(child)
@@ -150,7 +166,7 @@ def _once_ready(child: Child) -> DaemonProcess:
         if listening := re.search(r"listening on (http://[\d.]+:\d+)\D", child.log()):
             daemon = DaemonProcess(listening[1], child)
             with suppress(OSError):
-                if daemon.status()["ready"]:
+                if (status := daemon.status())["ready"] and all(it["replicas_up"] for it in status["models"]):
                     return daemon
         if time.monotonic() > deadline_s:
             raise child.failure(f"was not ready after {_START_TIMEOUT_S:g} s")

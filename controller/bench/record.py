@@ -162,6 +162,7 @@ class Record:
     first_text_s: Distribution
     by_length: list[LengthGroup]
     miss_rate: float
+    overflowed: float  # the share that moved to another model
     objectives: list[ObjectiveResult]
     work: Throughput
     queue: Queueing
@@ -207,6 +208,7 @@ def record_of(run: Run, label: str, objectives: Sequence[Objective], warm_up_end
         first_text_s=Distribution.of(row.first_text_s for row in done),
         by_length=_by_length(scored),
         miss_rate=summarise_rows(scored, objectives).miss_rate,
+        overflowed=fmean(row.overflowed for row in scored),
         objectives=[_objective_result(each, scored) for each in objectives],
         work=_throughput(run, [row for row in done if row.offset_s >= first.offset_s], to_s - from_s),
         queue=_queueing(run, scored, from_s, to_s),

@@ -51,6 +51,8 @@ class EngineResults:
     failure: str | None = None
     runs: list[Record] = field(default_factory=list)
     searches: list[RateSearch] = field(default_factory=list)
+    # The engines of the policy's models after the first, which ran beside this one. They have no runs.
+    other_models: list["EngineResults"] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -17,7 +17,8 @@ from controller.bench.load.schedule import classes_by_tenant
 from controller.bench.loads import Load
 from controller.bench.machine import UsageSample, sample_usage
 from controller.bench.processes import BenchError, DaemonProcess, daemon_process, running, why_failed
-from controller.capacity.simulate import ADAPTIVE, DIRECT, SETUPS
+from controller.capacity.scenario import check_listed, without_overflow
+from controller.capacity.simulate import ADAPTIVE, DIRECT, NO_OVERFLOW, SETUPS
 from controller.core.orders import OrderName
 from controller.policy import Policy, ready_policies
 from controller.policy.document import find_file, read_document
@@ -33,12 +34,14 @@ class Setup:
 
 
 def choose_setups(names: Sequence[str], base: Policy) -> list[Setup]:
-    """A name is `direct`, or an order or `adaptive` on the `base` policy, or a policy of its own."""
+    """A name is `direct`, or a change to the `base` policy such as an order, or a policy of its own."""
     setups: dict[str, Setup] = {}
     for name in dict.fromkeys(names):
         word = name.lower()
         if word == DIRECT:
             setup = Setup(word, None)
+        elif word == NO_OVERFLOW:
+            setup = Setup(word, without_overflow(base).model_copy(update={"order": ADAPTIVE}))
         elif word in SETUPS:
             setup = Setup(
                 word, base.model_copy(update={"order": word if word == ADAPTIVE else OrderName(word)})
@@ -46,7 +49,10 @@ def choose_setups(names: Sequence[str], base: Policy) -> list[Setup]:
         else:
             path = find_file(name, dict.fromkeys(SETUPS, Path()) | ready_policies(), "set-up")
             label = name if path.stem in (*SETUPS, *setups) else path.stem
-            setup = Setup(label, read_document(path, Policy))
+            own = read_document(path, Policy)
+            for model in own.models:  # only those of `base` are given an engine
+                check_listed(model.name, base)
+            setup = Setup(label, own.model_copy(update={"models": own.models or base.models}))
         setups[setup.name] = setup
     return list(setups.values())
 
@@ -90,8 +96,12 @@ class Run:
         return [self.logged[row.request_id] for row in rows if row.request_id in self.logged]
 
 
-def run_load(load: Load, setup: Setup, engine: Engine, on_ended: Callable[[int], None]) -> Run:
-    """Once Locust has started, a failure or Ctrl-C is returned with the run, so that its rows are kept."""
+def run_load(load: Load, setup: Setup, engines: Mapping[str, Engine], on_ended: Callable[[int], None]) -> Run:
+    """Once Locust has started, a failure or Ctrl-C is returned with the run, so that its rows are kept.
+
+    `engines` are by model. All that is sampled is the first's, but for the count of open requests.
+    """
+    engine = next(iter(engines.values()))
     foreign_windows = engine.wait_until_idle()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shortcue-bench-")))
@@ -101,7 +111,9 @@ def run_load(load: Load, setup: Setup, engine: Engine, on_ended: Callable[[int],
         daemon = None
         if setup.policy:
             classes = classes_by_tenant(load.draw().arrivals)
-            daemon = stack.enter_context(daemon_process(setup.policy, engine.address, engine.model, classes))
+            servers = {name: (each.address, each.model) for name, each in engines.items()}
+            serving = daemon_process(setup.policy, engine.address, engine.model, classes, servers)
+            daemon = stack.enter_context(serving)
             pids["daemon"] = daemon.child.process.pid
         # By the model's own name, which no policy's `api.aliases` can take away.
         command = load.command(daemon.url if daemon else f"grpc://{engine.address}", engine.model, rows_path)
@@ -114,7 +126,8 @@ def run_load(load: Load, setup: Setup, engine: Engine, on_ended: Callable[[int],
             try:
                 while locust.process.poll() is None:
                     time.sleep(_SAMPLE_EVERY_S)
-                    engine.check_running()
+                    for each in engines.values():
+                        each.check_running()
                     if daemon and (status := daemon.child.process.poll()) is not None:
                         raise BenchError(f"The daemon stopped, with status {status}.")
                     if sample := _sample_queue(engine, daemon):
@@ -137,6 +150,9 @@ def _sample_queue(engine: Engine, daemon: DaemonProcess | None) -> QueueSample |
         return None if windows is None else QueueSample(time.time(), windows, windows)
     with suppress(OSError):  # whatever failed shows in the requests
         status: dict[str, Any] = daemon.status() | {"unix_s": time.time()}
+        status["open_requests"] += sum(
+            daemon.status(it["name"])["open_requests"] for it in status["models"][1:]
+        )
         return QueueSample(*(status[each.name] for each in fields(QueueSample)))
     return None
 

@@ -22,6 +22,7 @@ COLOURS = {
     "sjf": "#E69F00",
     "hrrn": "#009E73",
     "deadline": "#56B4E9",
+    "no-overflow": "#CC79A7",
     "adaptive": "#0072B2",
     WITHOUT: "#999999",
     WITH: "#0072B2",

@@ -31,10 +31,10 @@ from controller.capacity.scenario import (
     enforced_overflow,
     load_engine,
     model_names,
+    without_overflow,
 )
 from controller.capacity.summary import Result
 from controller.core.overflow import Overflow
-from controller.core.settings import Settings
 from controller.policy import Policy
 from controller.policy.problems import unusable
 from controller.simulation.engines import EngineModel
@@ -115,7 +115,14 @@ def plan_models(
     for model, its in own.items():
         if len(its.requests):
             plan = make_plan(
-                path, its, _alone(policy, model), named[model], growth, most_windows, progress, columns
+                path,
+                its,
+                without_overflow(policy).settings(model),
+                named[model],
+                growth,
+                most_windows,
+                progress,
+                columns,
             )
             plans[model] = replace(plan, name=f"{plan.name}, {model}") if model else plan
 
@@ -217,12 +224,6 @@ class _Pair:
             return 0.0
         rate = reshaping.sustained_rate(_asking_for(self.requests, model), its, settings.objectives)
         return rate and rate * Replay.of(its, settings, self.engines[model]).busy_s()
-
-
-def _alone(policy: Policy, model: str) -> Settings:
-    """Without the objectives of the models that overflow to it."""
-    unlinked = tuple(each.model_copy(update={"overflow": None}) for each in policy.models)
-    return policy.model_copy(update={"models": unlinked}).settings(model)
 
 
 def _by_model(traffic: Traffic, policy: Policy) -> tuple[Table, dict[str, Traffic]]:

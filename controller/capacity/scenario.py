@@ -355,6 +355,11 @@ def enforced_overflow(policy: Policy) -> dict[str, Overflow]:
     return policy.model_copy(update={"mode": "enforce"}).overflow_rules()
 
 
+def without_overflow(policy: Policy) -> Policy:
+    models = tuple(each.model_copy(update={"overflow": None}) for each in policy.models)
+    return policy.model_copy(update={"models": models})
+
+
 class Workload(NamedTuple):
     arrivals: list[Arrival]
     scored: list[bool]  # for each arrival

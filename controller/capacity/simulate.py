@@ -32,7 +32,8 @@ R = TypeVar("R")
 
 RESULTS_VERSION = 1
 DIRECT, ADAPTIVE = "direct", "adaptive"
-SETUPS = (DIRECT, *(order.value for order in OrderName), ADAPTIVE)
+NO_OVERFLOW = "no-overflow"  # `adaptive`, with every request served by the model that it asks for
+SETUPS = (DIRECT, *(order.value for order in OrderName), NO_OVERFLOW, ADAPTIVE)
 
 _NO_BOUND = 10**9
 _TIMELINE_POINTS = 500
@@ -65,7 +66,8 @@ def settings_for(setup: str, settings: Settings) -> Settings:
             max_audio_s=math.inf,
             observing=False,
         )
-    return replace(settings, observing=False, pinned_order=None if setup == ADAPTIVE else OrderName(setup))
+    order = None if setup in (ADAPTIVE, NO_OVERFLOW) else OrderName(setup)
+    return replace(settings, observing=False, pinned_order=order)
 
 
 def run_trial(
@@ -81,7 +83,7 @@ def run_trial(
         simulations[name] = Simulation(scheduler, engines, network_s=engine.network_s, controller=loops[-1])
         for replica in scheduler.replicas:
             replica.state_knee(getattr(engine, "slots", None))  # as Triton states its instances
-    rules = {} if setup == DIRECT else enforced_overflow(scenario.policy)
+    rules = {} if setup in (DIRECT, NO_OVERFLOW) else enforced_overflow(scenario.policy)
     deployment, default = Deployment(simulations, rules, workload.arrivals), next(iter(simulations.values()))
 
     timeline: list[Moment] = []

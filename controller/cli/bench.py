@@ -6,16 +6,21 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from controller.cli import scenario_options
 from controller.cli.exits import checking, fail
-from controller.cli.scenario_options import check_writable, chosen_columns, explaining_mistakes
+from controller.cli.scenario_options import by_model, check_writable, chosen_columns, explaining_mistakes
 from controller.cli.triton import Batch, ComputeType, Device, Instances, ShortWindows, Threads
 from controller.folders import shipped
+
+if TYPE_CHECKING:
+    from controller.backends.embedded import Tuning
+    from controller.bench.engine import EngineChoice
 
 _EXTRA_MODULES = ("locust", "jinja2")
 _INTERRUPTED = 130
@@ -37,7 +42,7 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME|FILE",
-            help="direct, an order, adaptive, or a policy. Repeat it, or give a list with commas.",
+            help="direct, an order, adaptive, no-overflow, or a policy. Repeat it, or use commas.",
             show_default="direct,fcfs,sjf,adaptive",
         ),
     ] = None,
@@ -54,18 +59,27 @@ def bench(
             metavar="FOLDER", help="Your own speech. With its texts, the word error rate is measured."
         ),
     ] = None,
-    engine: Annotated[
-        str | None, _engine_option(metavar="FILE|NAME", help="Another modelled engine.")
-    ] = None,
-    model: Annotated[
-        str | None,
+    engines: Annotated[
+        list[str] | None,
         _engine_option(
-            metavar="NAME",
+            "--engine",
+            metavar="[MODEL=]FILE|NAME",
+            help="Another modelled engine. Repeat this and the next two for each of the policy's models.",
+        ),
+    ] = None,
+    models: Annotated[
+        list[str] | None,
+        _engine_option(
+            "--model",
+            metavar="[MODEL=]NAME",
             help="Real Whisper, embedded: a Hugging Face name or a folder. With --triton, its model.",
         ),
     ] = None,
-    triton: Annotated[
-        str | None, _engine_option(metavar="HOST:PORT", help="Your own Triton. It will be overloaded.")
+    tritons: Annotated[
+        list[str] | None,
+        _engine_option(
+            "--triton", metavar="[MODEL=]HOST:PORT", help="Your own Triton. It will be overloaded."
+        ),
     ] = None,
     triton_metrics: Annotated[
         str | None, _engine_option(metavar="URL", help="Its metrics, for GPU use.")
@@ -99,41 +113,42 @@ def bench(
     if not all(map(find_spec, _EXTRA_MODULES)):
         fail("shortcue bench needs the locust extra. In shortcue's folder: pip install '.[locust]'")
 
-    from controller.backends.backend import AddressError
-    from controller.backends.embedded import DEFAULT_WEIGHTS, EmbeddedTritonError, Tuning
-    from controller.backends.server import Server
+    from controller.backends.embedded import EmbeddedTritonError, Tuning
     from controller.bench import report
     from controller.bench.benchmark import Benchmark, parse_axes
-    from controller.bench.engine import EngineChoice
     from controller.bench.loads import Load
     from controller.capacity.calibration_sweep import CalibrationError
+    from controller.capacity.scenario import check_listed, load_scenario, model_names
+    from controller.policy import load_policy
 
     columns = chosen_columns(column_names)
-    with checking(None, AddressError, EmbeddedTritonError):
+    with checking(None, EmbeddedTritonError):
         tuning = Tuning(device, instances, threads, batch, compute_type, short_windows)
-        address = Server("triton", triton).backend().address if triton else None
     with checking("--sweep", ValueError):
         axes = parse_axes(sweep or [])
-    is_tuned = bool(axes) or tuning != Tuning()
-    if engine and (model or triton or is_tuned):
-        raise typer.BadParameter(
-            "a modelled engine takes no --model, --triton, --sweep or tuning", param_hint="--engine"
-        )
-    if triton and is_tuned:
-        raise typer.BadParameter(
-            "--sweep and tuning are for the embedded Whisper only", param_hint="--triton"
-        )
-    if triton_metrics and not triton:
+    if triton_metrics and not tritons:
         raise typer.BadParameter("it goes with --triton", param_hint="--triton-metrics")
-    metrics_url = _checked_metrics_url(triton_metrics) if triton_metrics else None
-    weights = model or (DEFAULT_WEIGHTS if is_tuned else None)
-    choice = EngineChoice(address, metrics_url, weights, tuning, engine)
+    flags = (by_model(engines, "--engine"), by_model(models, "--model"), by_model(tritons, "--triton"))
+    with explaining_mistakes():
+        given = load_scenario(scenario) if scenario else None
+        listing = given.policy if given and not policy else load_policy(policy)
+        hosted = given.own_hostings if given else {}
+        for name in filter(None, chain(*flags)):
+            check_listed(name, listing)
+    if axes and len(listing.models) > 1:
+        raise typer.BadParameter("it is for a policy with one model", param_hint="--sweep")
+    choices = {}
+    for name in model_names(listing):
+        engine, model, triton = _flags_for(name, *flags, has_engine="engine" in hosted.get(name, {}))
+        choices[name] = _engine_choice(engine, model, triton, triton_metrics, tuning, sweeps=bool(axes))
     page = _checked_page(out or Path(f"bench-{datetime.now():%Y%m%d-%H%M%S}"))
     with tempfile.TemporaryDirectory(prefix="shortcue-bench-") as folder, explaining_mistakes():
         file = scenario or str(Path(folder, "steady.yaml" if rate else "burst.yaml"))
         load = Load(file, seed, policy, rate, durations, arrivals, audio, column_names, not scenario)
         with checking("--audio", CalibrationError):
-            benchmark = Benchmark(choice, load, _listed(setup or []), axes, step if find_rate else None, page)
+            benchmark = Benchmark(
+                choices, load, _listed(setup or []), axes, step if find_rate else None, page
+            )
         if durations or arrivals:
             load.read(columns)
             typer.echo("\n".join(columns.report))
@@ -159,6 +174,48 @@ def bench(
 def locustfiles() -> None:
     """Print the folder that holds the locustfiles, for `locust -f`."""
     typer.echo(shipped("locustfiles"))
+
+
+def _flags_for(
+    name: str, engines: dict[str, str], models: dict[str, str], tritons: dict[str, str], *, has_engine: bool
+) -> tuple[str | None, str | None, str | None]:
+    """A flag that names no model gives way to those that name this one, and to its engine in the scenario."""
+    if name and name in engines:
+        return engines[name], models.get(name), tritons.get(name)
+    is_settled = name and (has_engine or name in models or name in tritons)
+    model, triton = (each.get(name) or each.get("") for each in (models, tritons))
+    return None if is_settled else engines.get(""), model, triton
+
+
+def _engine_choice(
+    engine: str | None,
+    model: str | None,
+    triton: str | None,
+    metrics: str | None,
+    tuning: "Tuning",
+    *,
+    sweeps: bool,
+) -> "EngineChoice":
+    from controller.backends.backend import AddressError
+    from controller.backends.embedded import DEFAULT_WEIGHTS, Tuning
+    from controller.backends.server import Server
+    from controller.bench.engine import EngineChoice
+
+    with checking(None, AddressError):
+        address = Server("triton", triton).backend().address if triton else None
+    is_tuned = sweeps or tuning != Tuning()
+    if engine and (model or triton or is_tuned):
+        raise typer.BadParameter(
+            "a modelled engine takes no --model, --triton, --sweep or tuning", param_hint="--engine"
+        )
+    if triton and is_tuned:
+        raise typer.BadParameter(
+            "--sweep and tuning are for the embedded Whisper only", param_hint="--triton"
+        )
+    metrics_url = _checked_metrics_url(metrics) if metrics and triton else None
+    return EngineChoice(
+        address, metrics_url, model or (DEFAULT_WEIGHTS if is_tuned else None), tuning, engine
+    )
 
 
 def _interrupt_on_any_signal() -> None:

@@ -34,7 +34,7 @@ def simulate(
     """Compare the orders on a modelled engine, with the daemon's own scheduler."""
     from controller.capacity.progress import Progress
     from controller.capacity.scenario import changed_scenario, enforced_overflow
-    from controller.capacity.simulate import DIRECT, SETUPS, compare
+    from controller.capacity.simulate import ADAPTIVE, DIRECT, NO_OVERFLOW, SETUPS, compare
     from controller.capacity.summary import uncovered
     from controller.capacity.tables import print_summaries
     from controller.policy.problems import advice
@@ -51,11 +51,12 @@ def simulate(
         for line in columns.report:
             typer.echo(line)
         scenario = scenario.hosted(options.by_model(engines, "--engine"), options.replica_counts(replicas))
+        may_overflow = bool(enforced_overflow(scenario.policy))
+        if may_overflow and ADAPTIVE in setups and NO_OVERFLOW not in setups:
+            setups.insert(setups.index(ADAPTIVE), NO_OVERFLOW)
         with Progress() as progress:
             comparison = compare(scenario, setups, range(seed, seed + seeds), jobs, progress.begin)
-        print_summaries(
-            comparison.title, comparison.medians, may_overflow=bool(enforced_overflow(scenario.policy))
-        )
+        print_summaries(comparison.title, comparison.medians, may_overflow=may_overflow)
         for line in uncovered(comparison.medians[DIRECT].objectives, columns):
             typer.echo(line)
         if json_path:

@@ -329,7 +329,8 @@ def _files(path: Path) -> list[Path]:
 def _cut_within_header(file: Path) -> bool:
     header = trace_format.HEADER.encode()
     with file.open("rb") as opened:
-        return header.startswith(opened.read(2 * len(header)).rstrip(b"\0"))
+        start = opened.read(2 * len(header)).rstrip(b"\0")
+    return header.startswith(start) or header.replace(b"model,", b"").startswith(start)  # as first released
 
 
 def _is_recorded(sheet: Sheet) -> bool:

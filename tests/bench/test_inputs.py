@@ -18,6 +18,18 @@ def test_a_daemon_gets_the_policy_that_was_asked_for(tmp_path, name):
     assert load_policy(str(tmp_path / "policy.yaml")).settings() == load_policy(name).settings()
 
 
+def test_a_policys_own_servers_are_kept_from_the_daemon_that_is_overloaded(tmp_path):
+    (tmp_path / "two.yaml").write_text(
+        "version: 1\nmodels:\n- {name: a, triton: 'big:8001', model: x, overflow: {to: b}}\n"
+        "- {name: b, embedded: y}\n"
+    )
+    setups = choose_setups(["no-overflow", "mixed"], load_policy(str(tmp_path / "two.yaml")))
+    assert [policy_document(each.policy)["models"] for each in setups] == [
+        [{"name": "a"}, {"name": "b"}],
+        [{"name": "a", "overflow": {"to": "b"}}, {"name": "b"}],
+    ]
+
+
 def test_an_order_is_pinned_on_the_loads_own_policy_and_files_keep_distinct_names(tmp_path):
     (tmp_path / "sjf.yaml").write_text("version: 1\nin_flight: 3\n")
     base = load_policy("mixed")

@@ -117,3 +117,13 @@ def test_the_page_fits_a_phone_and_draws_its_lines():
         assert page.locator(".timelines polyline").first.bounding_box()["width"] > 200
         assert "at least 12" in page.locator(".summary").inner_text()
         browser.close()
+
+
+def test_with_several_models_it_shows_each_and_the_share_that_moved():
+    served_by = ["large", "large", "large", "small"]
+    results = results_of(record([row(at, model="large", served_by=it) for at, it in enumerate(served_by)]))
+    assert "Moved" not in render(results)
+    (engine,) = results.engines
+    engine.other_models = [EngineResults(HOSTILE, replace(engine.facts, name="half"), engine.capacity)]
+    page = render(results)
+    assert "<td>25.0%</td>" in page and "half (modelled)" in page and HOSTILE not in page

@@ -39,6 +39,9 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         ("--triton-metrics 127.0.0.1:1", "goes with --triton"),
         ("--audio .", "no audio"),
         ("--out gone/report.html", "no folder gone"),
+        ("overflow --model smal=tiny", "did you mean 'small'"),
+        ("overflow --setup direct", "reaches only the first model"),
+        ("overflow --sweep threads", "with one model"),
         ("--device tpu", "cpu or cuda"),
     ],
 )

@@ -136,3 +136,34 @@ def test_it_reads_the_chosen_columns_and_says_which(plan):
     result = plan(path, "--engine", "a100", "--growth", "1", "--columns", "time=received,audio=wav_ms")
     assert "Columns: time=received, audio=wav_ms; none for tenant, class" in result.said
     assert (result.found["trace"]["audio_s"], result.found["columns"]["audio"]) == (20, ["wav_ms"])
+
+
+TWO_MODELS = """version: 1
+order: deadline
+objectives: [{name: all, percentile: 95, within: 5s}]
+models:
+  - {name: large, triton: big:8001, overflow: {to: small}}
+  - {name: small, triton: small:8001, aliases: [tiny]}
+"""
+
+
+def test_it_finds_how_many_of_a_small_model_stand_in_for_a_large_replica(plan):
+    asked = ["large", "whisper-1", "older", "large"] * 5 + ["tiny"]
+    trace = plain((f"{at / 2.4},5,{asked[at % 21]}" for at in range(168)), "offset_s,duration_s,model")
+    result = plan(trace, "--engine", "cpu", "--engine", "small=slots8", "--growth", "1", policy=TWO_MODELS)
+    assert result.exit_code == 0, result.output
+    models, (without, fewer) = result.found["models"], result.found["mixes"]
+    assert {name: it["trace"]["requests"] for name, it in models.items()} == {"large": 160, "small": 8}
+    assert [it["modelled_engine"]["source"] for it in models.values()] == ["cpu", "slots8"]
+    assert (without["replicas"], fewer["replicas"]) == ({"large": 2, "small": 1}, {"large": 1, "small": 1})
+    assert fewer["holds"] and 0.1 < fewer["overflowed"] < 0.3  # one replica serves 1.8 of 2.3 a second
+    assert f"with overflow 1 1 {fewer['overflowed']:.1%}" in result.said
+    assert "40 requests ask for models that the policy does not list, such as 'older'" in result.said
+
+
+@pytest.mark.parametrize(
+    ("engine", "cause"), [("large=cpu", "give --engine small=FILE"), ("smal=cpu", "did you mean 'small'")]
+)
+def test_each_model_needs_an_engine(plan, engine, cause):
+    result = plan(plain(["0,5", "1,5"]), "--engine", engine, policy=TWO_MODELS)
+    assert result.exit_code == 2 and cause in result.said

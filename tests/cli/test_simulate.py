@@ -43,11 +43,29 @@ def test_it_takes_the_users_own_files(simulate, tmp_path):
     assert direct["p50_s"] == pytest.approx(0.44 + 90 * 0.0073, rel=0.15)
 
 
+def test_it_compares_overflow_with_none_on_an_engine_for_each_model(simulate, tmp_path):
+    (tmp_path / "two.yaml").write_text(
+        "{version: 1, objectives: [{within: 1500ms}], models: "
+        "[{name: large, triton: 'a:1', overflow: {to: small}}, {name: small, triton: 'b:1'}]}"
+    )
+    flags = "--policy two.yaml --engine small=wide --replicas small=2 --orders adaptive --seeds 1 --jobs 1"
+    result = simulate(*flags.split(), "--json", "out.json")
+    assert "slots8 for large and 2 x wide for small" in result.stdout
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert [(it["name"], it["replicas"]) for it in found["models"]] == [("large", 1), ("small", 2)]
+    direct, without, moving = (each["median"] for each in found["setups"].values())
+    assert direct["overflowed"] == without["overflowed"] == 0 < moving["overflowed"]
+    assert moving["miss_rate"] < without["miss_rate"] / 2
+    assert f"{moving['overflowed']:.1%}" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["--orders", "hrnn"], "'hrrn'"),
         (["--engine", "h100x"], "no such file"),
+        (["--engine", "small=cpu"], "unknown model 'small'"),
+        (["--replicas", "0"], "not from 1 to"),
         (["--durations", "missing.csv"], "missing.csv: cannot be read"),
         (["--json", "nowhere/out.json"], "no folder nowhere"),
         (["--chart", "out.txt"], ".png"),

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from controller.capacity.scenario import Phase, draw_workload, load_scenario
+from controller.capacity.scenario import Phase, draw_workload, load_scenario, without_overflow
 from controller.capacity.simulate import run_trial
 from controller.core.request import Attributes
 from controller.core.scheduler import Scheduler
@@ -48,16 +48,12 @@ def test_one_model_runs_exactly_as_it_does_by_itself():
 
 def test_a_burst_overflows_and_neither_models_requests_miss():
     burst = replace(TWO, phases=load((10, 10, 2), (30, 25, 2)))
-    alone = replace(burst, policy=burst.policy.model_copy(update={"models": unlinked(burst.policy)}))
+    alone = replace(burst, policy=without_overflow(burst.policy))
     with_overflow, without = (run_trial(each, "deadline", 0) for each in (burst, alone))
     assert missed(without, "large") > 20
     assert missed(with_overflow, "large") <= 2
     assert missed(with_overflow, "small") == 0
     assert without.summary.overflowed == 0 < with_overflow.summary.overflowed < 0.2
-
-
-def unlinked(policy):
-    return tuple(each.model_copy(update={"overflow": None}) for each in policy.models)
 
 
 def test_an_overload_beyond_both_leaves_a_busy_small_models_own_requests_on_time():
@@ -74,3 +70,33 @@ def test_engines_on_one_gpu_run_at_half_speed_while_both_are_busy(gpu, ended_s):
     deployment = deployed({"a": hosting, "b": hosting}, arrivals, Settings())
     deployment.run()
     assert [each.ended_s for each in deployment.requests] == pytest.approx(ended_s)
+
+
+def test_limits_stay_sane_while_another_model_takes_half_of_the_gpu_and_after_it_has_gone():
+    scenario = replace(TWO, phases=load((30, 12, 12), (20, 2, 0.01), (20, 22, 0.01)))
+    hostings = dict.fromkeys(scenario.hostings, scenario.hostings["large"]._replace(gpu="shared"))
+    deployment = deployed(hostings, draw_workload(scenario, 0).arrivals, scenario.settings)
+    large, small = deployment.simulations.values()
+
+    def served_per_s(simulation, from_s, to_s):
+        return sum(from_s < each.ended_s <= to_s for each in simulation.requests) / (to_s - from_s)
+
+    for at_s in range(15, 31):
+        deployment.run(at_s)
+        for simulation in (large, small):
+            assert len(simulation.scheduler.replicas[0].running) <= 40  # the rest wait where they are ordered
+    for simulation in (large, small):  # alone, the engine serves 18 a second
+        assert served_per_s(simulation, 15, 30) > 8
+        assert 7 < simulation.scheduler.pool.capacity_per_s < 12
+    deployment.run(70)  # it takes some seconds of load to learn that it is fast again
+    assert served_per_s(large, 60, 70) > 16
+    assert 15 < large.scheduler.pool.capacity_per_s < 21
+
+
+def test_a_request_that_a_burst_overtakes_after_it_was_queued_still_moves_in_time():
+    trial = run_trial(
+        replace(TWO.hosted({"small": "current"}, {}), phases=load((10, 12, 0.01), (20, 44, 0.01))),
+        "deadline",
+        0,
+    )
+    assert trial.summary.max_s < 10

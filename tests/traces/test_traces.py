@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import re
 
 import pytest
@@ -90,6 +91,23 @@ def test_arrivals_are_sorted_and_count_from_the_first(saved, times):
 def test_what_cannot_be_read_is_explained(saved, content, message):
     with pytest.raises(PolicyError, match=message):
         read_durations(saved(content))
+
+
+def test_a_trace_has_the_model_that_each_request_asked_for_and_that_served_each_window(saved):
+    request = REQUESTS[0]._replace(attributes=Attributes(model="large"))
+    traffic = read_traffic(saved(HEADER + "".join(lines([request, WINDOWS[0]._replace(model="=small")]))))
+    assert (traffic.requests["attributes"][0].model, traffic.windows["model"][0]) == ("large", "=small")
+
+
+def test_the_daemons_log_is_read_for_the_model_that_was_asked_for(saved):
+    line = {"route": "POST /v1/audio/transcriptions", "outcome": "completed", "code": None, "door": "http"}
+    line |= {"audio_s": 5, "sent_audio_s": 5, "calls": 1, "latency_ms": 100, "model": "small"}
+    entries = (
+        line | {"time": f"2026-03-01T12:00:0{at}.5Z", "overflowed_from": asked}
+        for at, asked in enumerate([None, "large"])
+    )
+    arrivals = read_arrivals(saved("\n".join(map(json.dumps, entries))))
+    assert [each.attributes.model for each in arrivals] == ["small", "large"]
 
 
 def test_a_column_of_file_names_is_not_taken_for_durations(saved):

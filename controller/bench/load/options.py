@@ -25,7 +25,7 @@ def add_common_options(parser: Any) -> None:
     add = parser.add_argument
     add("--seed", type=int, default=0, help="The same seed makes the same load.")
     add("--audio", default="", metavar="PATH", help="Cut the speech from this folder or file.")
-    add("--model", default="", metavar="NAME", help="The model to ask for.")
+    add("--model", default="", metavar="NAME", help="The model to ask for, if the policy lists none.")
     # The web form is open to the network: it must neither show a key nor choose which file is overwritten.
     add("--api-key", default="", env_var="SHORTCUE_API_KEY", metavar="KEY", include_in_web_ui=False)
     add(

@@ -49,6 +49,7 @@ class Row:
     task: str = Task.TRANSCRIBE.value
     tenant: str = "default"
     request_class: str = "default"
+    model: str = ""  # that it asks for, if the policy lists any
     codec: str
     bytes: int = 0
     windows: int | None = None
@@ -59,6 +60,7 @@ class Row:
     status: str = ""
     error: str = ""
     request_id: str = ""
+    served_by: str = ""  # the model that the reply names
     retries: int = 0
     worker: int = 0
     stages_ms: dict[str, float] = field(default_factory=dict)
@@ -71,12 +73,16 @@ class Row:
     def cause(self) -> str:
         return f"{self.status} {self.error}".strip()
 
+    @property
+    def overflowed(self) -> bool:
+        return bool(self.model) and self.served_by not in ("", self.model)
+
     def request(self) -> Request:
         """As an objective sees it."""
         return Request(
             self.offset_s,
             self.audio_s,
-            Attributes(Task(self.task), self.language, self.tenant, self.request_class),
+            Attributes(Task(self.task), self.language, self.tenant, self.request_class, self.model),
             outcome=Outcome.COMPLETED if self.outcome == "completed" else Outcome.FAILED,
             ended_s=self.ended_s,
         )
@@ -116,7 +122,8 @@ def summarise_rows(rows: Sequence[Row], objectives: Sequence[Objective]) -> Summ
     """Judge the scored rows, of which there must be one, as the simulator judges its requests."""
     scored = [row for row in rows if row.scored]
     first_texts_s = [row.first_text_s for row in scored if row.first_text_s is not None]
-    return summarise([row.request() for row in scored], objectives, first_texts_s)
+    overflowed = sum(row.overflowed for row in scored)
+    return summarise([row.request() for row in scored], objectives, first_texts_s, overflowed=overflowed)
 
 
 def _cell(value: object) -> object:

@@ -163,6 +163,8 @@ def _report(rounds: list[tuple[str, Scenario, list[Row]]], path: str) -> None:
         )
         print_objectives(attainments)
     everything = [row for _, _, rows in rounds for row in rows]
+    if overflowed := sum(row.overflowed for row in everything):
+        print(f"{overflowed} moved to another model, which is {overflowed / len(everything):.1%}.")
     causes = Counter((row.outcome, row.error) for row in everything if row.outcome != "completed")
     for (outcome, error), count in causes.most_common(_MOST_CAUSES):
         print(f"{count} {outcome}" + (f": {error!r}" if error else " before their answers came"))

@@ -49,6 +49,7 @@ class Planned(NamedTuple):
     tenant: str = "default"
     request_class: str = "default"
     allowed_s: float = 0.0  # by the loosest objective that covers it
+    model: str = ""  # empty if the policy lists none
 
 
 def draw_schedule(scenario: Scenario, seed: int, codecs: Sequence[str]) -> list[Planned]:
@@ -72,6 +73,7 @@ def draw_schedule(scenario: Scenario, seed: int, codecs: Sequence[str]) -> list[
                 tenant=given.tenant,
                 request_class=given.request_class,
                 allowed_s=max((each.allowance_s(audio_s) for each in covering), default=0.0),
+                model=given.model,
             )
         )
     return schedule

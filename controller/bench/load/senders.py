@@ -32,6 +32,7 @@ from controller.capacity.scenario import ScenarioError
 from controller.client import CONNECT_TIMEOUT_S, json_object, why
 from controller.core.request import WINDOW_AUDIO_S, Task
 from controller.service.access import CLASS_HEADER
+from controller.service.models import MODEL_HEADER
 
 _ROUTES = {Task.TRANSCRIBE: "/v1/audio/transcriptions", Task.TRANSLATE: "/v1/audio/translations"}
 _BOUNDARY = "shortcue-5d0c1f7e9b2a4863"
@@ -46,10 +47,13 @@ Send = Callable[[Planned, Row, float], Awaitable[None]]
 
 @asynccontextmanager
 async def http_sender(target: Target, clips: Clips, api_key: str) -> AsyncIterator[Send]:
-    fields = {"model": target.model or "whisper-1"} | ({"stream": "true"} if target.stream else {})
+    streaming = {"stream": "true"} if target.stream else {}
 
     async def send(planned: Planned, row: Row, due_s: float) -> None:
-        file = clips.file(planned)
+        file, fields = (
+            clips.file(planned),
+            {"model": planned.model or target.model or "whisper-1"} | streaming,
+        )
         row.bytes = sum(map(len, file))
         url, form = target.url + _ROUTES[Task(planned.task)], _Form(fields, planned, file)
         # With no header, the daemon takes the key's own tenant, and that tenant's default class.
@@ -124,6 +128,7 @@ class _Form:
 async def _read(response: aiohttp.ClientResponse, row: Row, due_s: float) -> None:
     headers = response.headers
     row.status, row.request_id = str(response.status), headers.get("x-request-id", "")
+    row.served_by = headers.get(MODEL_HEADER, "")
     row.stages_ms = {name: float(ms) for name, ms in _STAGE.findall(headers.get("Server-Timing", ""))}
     with suppress(ValueError):
         row.retries = int(headers.get("x-shortcue-retries", "0"))
