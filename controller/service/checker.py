@@ -121,10 +121,16 @@ class WindowChecker:
 
     def _send(self, window: Window, like: WindowQuery, *, again: bool = True) -> Sent:
         """Only a first try saves on the encoder: a short pass, or a closed pause, may be what went wrong."""
-        if window.pauses and (again or not self._capabilities.short_windows):
+        if window.pauses and (again or not self._closes_pauses):
             window = replace(window, pauses=())
         query = replace(like, samples=levelled(window.closed_up()), full_pass=again)
         return Sent(window, query, self._submit(query, again=again))
+
+    @property
+    def _closes_pauses(self) -> bool:
+        """Whisper runs one segment across a closed pause, and only the times of words can part it again."""
+        can = self._capabilities
+        return can.short_windows and (can.gives_words or not self._options.is_timed)
 
     async def _settle(self, sent: Sent) -> list[Checked]:
         """Drop invented text, and retry and split until none loops or is cut off."""

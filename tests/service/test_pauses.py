@@ -56,6 +56,13 @@ async def test_only_what_the_policy_would_skip_is_closed_up(
     assert len(samples) / 16_000 - sent_s(backend) == pytest.approx(4.5 * is_closed, abs=0.35)
 
 
+@pytest.mark.parametrize(("response_format", "length_s"), [("json", 6.3), ("srt", 11)])
+async def test_subtitles_keep_their_pauses_where_a_backend_has_no_times_for_words(response_format, length_s):
+    async with served(backend := FakeBackend(tone_model(), replace(SHORT, gives_words=False))) as app:
+        await app.transcribe(wav(turns(2, silence(5))), response_format=response_format)
+    assert backend.queries[0].audio_s == pytest.approx(length_s, abs=0.05)
+
+
 async def test_speech_that_is_lost_after_a_pause_is_found_and_gets_a_full_pass():
     async with served(backend := FakeBackend(stopping_before(6), SHORT)) as app:
         assert (await app.transcribe(wav(turns(3, silence(6))))).text == script(18)
