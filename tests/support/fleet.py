@@ -98,13 +98,14 @@ class Tally:
 
 
 @asynccontextmanager
-async def _calling(send, clients):
-    """Each client sends again as soon as it is answered. The block's end waits for their last replies."""
+async def _calling(send, clients, rest_s=0.0):
+    """Each client sends again `rest_s` after it is answered. The block's end waits for their last replies."""
     tally, stopping = Tally(), asyncio.Event()
 
     async def client():
         while not stopping.is_set():
             await tally.count(send)
+            await asyncio.sleep(rest_s)
 
     async with asyncio.TaskGroup() as group:
         for _ in range(clients):
@@ -114,12 +115,12 @@ async def _calling(send, clients):
 
 
 @asynccontextmanager
-async def load_through(daemon, clients):
+async def load_through(daemon, clients, model="whisper-1", rest_s=0.0):
     """The official SDK, with its retries off, so that they hide no loss."""
     file = (SAMPLE.name, SAMPLE.read_bytes())
     async with (
         openai.AsyncOpenAI(base_url=f"{daemon.url}/v1", api_key="unused", max_retries=0, timeout=100) as sdk,
-        _calling(lambda: sdk.audio.transcriptions.create(model="whisper-1", file=file), clients) as tally,
+        _calling(lambda: sdk.audio.transcriptions.create(model=model, file=file), clients, rest_s) as tally,
     ):
         yield tally
 
