@@ -379,6 +379,8 @@ class Status:
         return [each.traffic for each in self.models.values()]
 
     def _ended(self, event: Ended) -> None:
+        for leaving in self._services.models.leaving:  # one that has been replaced is not told under its name
+            self.models[leaving].traffic.open.pop(event.record, None)
         if event.record.model and (asked := self._services.models.serving.get(event.record.attributes.model)):
             self.models[asked].was_asked(event.record)
 
