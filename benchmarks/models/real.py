@@ -1,4 +1,4 @@
-"""Whisper base and tiny in one `shortcue serve`, each on a core, and a burst that is beyond base.
+"""Whisper base and tiny in one `shortcue serve`, and a burst that is beyond base.
 
 Each burst is sent twice to the same daemon, once with the header that forbids overflow.
 """
@@ -76,6 +76,7 @@ async def bursts(url: str, clips: list[speech.Clip], options: Namespace) -> dict
 
 def add_options(parser: ArgumentParser) -> None:
     speech.add_options(parser, "openai/whisper-base")
+    parser.add_argument("--threads", type=int, default=1, help="of each model")
     parser.add_argument("--bursts", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=25, help="of each burst")
 
@@ -87,7 +88,7 @@ def measure(options: Namespace) -> Measurement:
         {"name": "small", "embedded": SMALL},
     ]
     policy = f"objectives: [{{within: {WITHIN_S}s}}]\nmodels: {json.dumps(models)}"
-    with daemon_process("--instances=1", "--threads=1", policy=policy) as daemon:
+    with daemon_process("--instances=1", f"--threads={options.threads}", policy=policy) as daemon:
         replies = asyncio.run(bursts(daemon.url, clips, options))
 
     def figure(name, of, unit, better="lower") -> Figure:
