@@ -31,7 +31,10 @@ def add_options(parser: ArgumentParser) -> None:
 def measure(options: Namespace) -> Measurement:
     each = min(options.requests, EPISODE_REQUESTS)
     episodes = [(FIRST_SEED + number, each) for number in range(options.requests // each)]
-    tally = sum(spread(episode, episodes), Counter[str]())
+    tally = Counter[str]()
+    for done, counted in enumerate(spread(episode, episodes), 1):
+        tally += counted
+        print(f"{done * each:,} requests, {tally['broken']} broken episodes", flush=True)
     print(*(f"{what}: {count:,}" for what, count in sorted(tally.items())), sep="\n")
     return Measurement(
         f"{len(episodes) * each:,} requests meet faults, hang-ups and {tally['models']:,} reloads of up to "
