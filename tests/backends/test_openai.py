@@ -182,6 +182,13 @@ async def test_the_key_comes_from_the_environment_and_is_never_shown(monkeypatch
             assert "sk-" not in str(outcome)
 
 
+async def test_a_server_with_a_variable_of_its_own_is_not_sent_the_usual_key(monkeypatch):
+    monkeypatch.setenv("SHORTCUE_BACKEND_API_KEY", "for-another-vendor")
+    monkeypatch.setenv("OWN_KEY", "sk-own")
+    async with connected(key_variable="OWN_KEY") as (server, _):
+        assert server.keys == {"Bearer sk-own"}
+
+
 async def test_keys_for_openai_and_for_the_daemon_never_reach_a_backend(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-for-openai")
     monkeypatch.setenv("SHORTCUE_API_KEY", "for-the-daemon")

@@ -29,7 +29,7 @@ from controller.backends.backend import (
     WindowReply,
     may_translate,
 )
-from controller.backends.openai.channel import KeyRefusedError, OpenAIChannel
+from controller.backends.openai.channel import API_KEY_VARIABLE, KeyRefusedError, OpenAIChannel
 from controller.backends.openai.replies import read_reply, retimed
 from controller.backends.token_count import TokenCounter
 from controller.core.request import Task
@@ -60,12 +60,13 @@ class OpenAIBackend:
         max_tokens: int | None = None,
         tls: Tls | None = None,
         ip: str | None = None,
+        key_variable: str = API_KEY_VARIABLE,
     ) -> None:
         """With no `model`, `probe` picks the server's one Whisper model.
 
         With `ip`, the name in `url` is not looked up. Raises AddressError.
         """
-        self._channel = OpenAIChannel(url, tls, ip)
+        self._channel = OpenAIChannel(url, tls, ip, key_variable)
         self.address = self._channel.url
         self.model = model or ""
         self._wanted_model = model

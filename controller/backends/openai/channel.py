@@ -61,15 +61,16 @@ class KeyRefusedError(BackendUnavailableError):
 
 
 class OpenAIChannel:
-    def __init__(self, url: str, tls: Tls | None, ip: str | None) -> None:
-        self._named = urlsplit(_base_url(url, tls))
+    def __init__(self, url: str, tls: Tls | None, ip: str | None, key_variable: str) -> None:
+        self._named = urlsplit(_base_url(url, tls, key_variable))
         self.url = at_ip(self._named.geturl(), ip)
         self._root = self.url.removesuffix("/v1")
         self._tls = tls
         self._has_metrics = True
-        self._api_key = os.environ.get(API_KEY_VARIABLE, "").strip()  # one from a file may end in a newline
+        self._key_variable = key_variable
+        self._api_key = os.environ.get(key_variable, "").strip()  # one from a file may end in a newline
         if not (self._api_key.isascii() and self._api_key.isprintable()):
-            raise AddressError(f"{API_KEY_VARIABLE} holds characters that cannot be sent in a header.")
+            raise AddressError(f"{key_variable} holds characters that cannot be sent in a header.")
         self._session: aiohttp.ClientSession | None = None  # opened on first use, inside the event loop
 
     async def models(self, *, may_be_deaf: bool) -> list[dict[str, Any]]:
@@ -175,7 +176,7 @@ class OpenAIChannel:
     def _check_key(self, status: int) -> None:
         if status in (401, 403):  # its own message may quote the key
             cause = "refuses the key in" if self._api_key else "wants an API key; set"
-            raise KeyRefusedError(f"The backend {cause} {API_KEY_VARIABLE}.")
+            raise KeyRefusedError(f"The backend {cause} {self._key_variable}.")
 
     def _check(self, status: int, body: str) -> None:
         if status == 200:
@@ -195,7 +196,7 @@ class OpenAIChannel:
         raise refusal(f"The backend refused the window: {reason}.")
 
 
-def _base_url(text: str, tls: Tls | None) -> str:
+def _base_url(text: str, tls: Tls | None, key_variable: str) -> str:
     """Read `localhost:8000`, `http://host/v1` or a whole route as the API's base."""
     given = text.strip()
     try:
@@ -207,7 +208,7 @@ def _base_url(text: str, tls: Tls | None) -> str:
         raise AddressError("The URL after --openai is not an HTTP address, such as http://localhost:8000/v1.")
     if "@" in parts.netloc or parts.query:  # the address appears in logs and metrics
         raise AddressError(
-            f"The URL after --openai must have no password and no query; a key goes in {API_KEY_VARIABLE}."
+            f"The URL after --openai must have no password and no query; a key goes in {key_variable}."
         )
     if tls and parts.scheme == "http":
         raise AddressError("--backend-ca and --backend-cert are for TLS. Write https://, not http://.")
