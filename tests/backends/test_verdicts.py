@@ -44,3 +44,9 @@ def test_the_machines_own_verdict_overrules_a_shipped_pass(shipped, write, cause
 def test_an_impossible_setting_is_refused(settings, cause):
     with pytest.raises(EmbeddedTritonError, match=cause):
         Tuning(**settings)
+
+
+@pytest.mark.parametrize(("cores", "instances", "threads"), [(1, 1, 1), (2, 2, 1), (4, 2, 2), (16, 8, 2)])
+def test_short_windows_get_more_instances_of_fewer_threads(cores, instances, threads):
+    fitted = Tuning(short_windows="on").fitted("cpu", cores)
+    assert (fitted.instances, fitted.threads) == (instances, threads)

@@ -15,7 +15,7 @@ from triton_models.whisper_ct2.mel import log_mel
 from triton_models.whisper_ct2.short_encoder import ShortEncoder
 
 whisper = ctranslate2.models.Whisper(sys.argv[1], compute_type="float32", intra_threads=1)
-encoder = ShortEncoder(Path(sys.argv[2]), bins=80, width=384, instances=1, threads=1)
+encoder = ShortEncoder(Path(sys.argv[2]), bins=80, width=384, threads=1)
 speech, reference = np.load(sys.argv[3]), reference_sound()
 
 

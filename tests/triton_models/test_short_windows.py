@@ -49,7 +49,8 @@ def test_meeting_a_cap_that_the_client_lowered_is_no_cause_for_doubt():
 
 
 def test_the_models_and_the_daemon_read_the_shipped_verdicts_alike():
-    files = list(verdicts.shipped_verdicts().glob("*"))
+    files = list(verdicts.shipped_verdicts().iterdir())
+    assert files
     for file in files:
         verdict = json.loads(file.read_bytes())
         assert (verdict["fingerprint"], verdict["version"]) == (file.stem, short_windows.VERDICT_VERSION)

@@ -56,8 +56,7 @@ class Recogniser:
             short_encoder,
             bins=self._whisper.n_mels,
             width=source["d_model"],
-            instances=instances,
-            threads=threads,
+            threads=instances * threads,  # so a lone window has every core
         )
         self.capabilities = Capabilities(
             weights=weights,

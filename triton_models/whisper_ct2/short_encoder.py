@@ -19,13 +19,12 @@ class ShortEncoder:
 
     runtime = f"ONNX Runtime {onnxruntime.__version__}"
 
-    def __init__(self, folder: Path, *, bins: int, width: int, instances: int, threads: int) -> None:
-        """Load a folder that `encoder_graph` wrote."""
+    def __init__(self, folder: Path, *, bins: int, width: int, threads: int) -> None:
+        """Load a folder that `encoder_graph` wrote. All callers share the `threads`."""
         options = onnxruntime.SessionOptions()
-        # The instances share one pool, which each joins with its own thread.
-        options.intra_op_num_threads = instances * (threads - 1) + 1
-        # The decoder needs the cores next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.intra_op_num_threads = threads
+        # Idle threads that spin would take cores from the decoder.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Without VNNI, x86's fastest int8 product overflows. This has such a CPU use one that cannot.
         options.add_session_config_entry("session.x64quantprecision", "1")
         self._session = onnxruntime.InferenceSession(

@@ -60,7 +60,10 @@ class Tuning:
 
     def fitted(self, device: str, cores: int) -> "Tuning":
         on_gpu = device == "cuda"
-        enough = cores // self.threads if self.threads else -(-cores // _MAX_DEFAULT_THREADS)
+        usual = -(-cores // _MAX_DEFAULT_THREADS)
+        if self.short_windows == "on":  # most of the work is then decoding, which gains little from threads
+            usual = min(2 * usual, cores)
+        enough = cores // self.threads if self.threads else usual
         instances = self.instances or (_GPU_INSTANCES if on_gpu else max(1, enough))
         return replace(
             self,
@@ -84,8 +87,9 @@ def embedded_whisper(
     check_name(weights)
     environment, tuning = prepare_environment(), tuning or Tuning()
     folder = prepare_weights(weights, environment)
-    tuning = tuning.fitted(_choose_device(environment, folder, tuning), usable_cores())
-    tuning = replace(tuning, short_windows=_choose_short_windows(weights, folder, tuning))
+    device = _choose_device(environment, folder, tuning)
+    short_windows = _choose_short_windows(weights, folder, device, tuning.short_windows)
+    tuning = replace(tuning, short_windows=short_windows).fitted(device, usable_cores())
     settings, files = asdict(tuning), {"folder": folder}
     if tuning.short_windows == "on":
         int8 = tuning.compute_type == "auto" or "int8" in str(tuning.compute_type)
@@ -120,10 +124,10 @@ def timed_model(
     return shipped_model("whisper_timed", parameters | {"engine_name": name})
 
 
-def _choose_short_windows(weights: str, folder: Path, tuning: Tuning) -> str:
-    if tuning.short_windows != "auto":
-        return tuning.short_windows
-    if tuning.device == "cuda":
+def _choose_short_windows(weights: str, folder: Path, device: str, setting: str) -> str:
+    if setting != "auto":
+        return setting
+    if device == "cuda":
         return "off"
     if cause := why_unqualified(fingerprint_of(folder)):
         command = f"shortcue qualify {shlex.quote(weights)} --audio FOLDER"
