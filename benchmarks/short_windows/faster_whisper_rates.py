@@ -25,7 +25,7 @@ def transcribe(path: Path) -> list:
 
 
 files, rates = sorted(clips.iterdir()), []
-transcribe(files[0])
+transcribe(files[0])  # to warm up
 with ThreadPoolExecutor(instances) as pool:
     for _, paths in groupby(files, lambda path: path.name.partition("-")[0]):
         started_s = time.perf_counter()

@@ -29,32 +29,31 @@ from controller.cores import usable_cores
 from tests.support.daemon_process import daemon_process
 from tests.support.sounds import wav
 
-SHORT, LIBRISPEECH, WHOLE = "to 5 s", "LibriSpeech", "30 s"
-# For each model and kind of clip: how many are sent, and the least gain.
-PLANS = {
-    "base": {SHORT: (20, 2.5), LIBRISPEECH: (20, 1.6), WHOLE: (4, 1.0)},
-    "large-v3-turbo": {SHORT: (4, 4.0), WHOLE: (2, 1.0)},
-}
+SHORT, LIBRISPEECH, WHOLE = "Up to 5 s", "LibriSpeech", "30 s"
+
+Plan = dict[str, tuple[int, float]]  # for each kind of clip: how many are sent, and the least gain
 
 
-def add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser, whisper: str = "openai/whisper-base") -> None:
     transcripts.add_data_option(parser)
-    parser.add_argument("--sizes", nargs="+", choices=PLANS, default=list(PLANS))
+    parser.add_argument("--whisper", default=whisper, metavar="MODEL")
     parser.add_argument("--count", type=int, help="of each kind of clip")
 
 
 def measure(options: Namespace) -> Measurement:
-    figures, tuning = [], Tuning(short_windows="on").fitted("cpu", usable_cores())
-    for size in options.sizes:
-        whisper, plan = f"openai/whisper-{size}", PLANS[size]
-        sets = [choose(options.data, kind, options.count or count) for kind, (count, _) in plan.items()]
-        on, off = (through_the_daemon(whisper, setting, sets, tuning) for setting in ("on", "off"))
-        theirs = on_faster_whisper(whisper, sets, tuning)
-        for index, (kind, (_, gain)) in enumerate(plan.items()):
-            baselines = {"Off": off[index], "faster-whisper": theirs[index]}
-            target = gain * max(baselines.values())
-            figures.append(Figure(f"{size}, {kind}", on[index], "/s", baselines, "higher", target))
-    return Measurement("Requests a second on real speech, in int8 and greedy.", figures)
+    return compare(options, {SHORT: (20, 2.5), LIBRISPEECH: (20, 1.6), WHOLE: (4, 1.0)})
+
+
+def compare(options: Namespace, plan: Plan) -> Measurement:
+    whisper, tuning = options.whisper, Tuning(short_windows="on").fitted("cpu", usable_cores())
+    sets = [choose(options.data, kind, options.count or count) for kind, (count, _) in plan.items()]
+    on, off = (through_the_daemon(whisper, setting, sets, tuning) for setting in ("on", "off"))
+    theirs = on_faster_whisper(whisper, sets, tuning)
+    figures = []
+    for index, (kind, (_, gain)) in enumerate(plan.items()):
+        baselines = {"Off": off[index], "faster-whisper": theirs[index]}
+        figures.append(Figure(kind, on[index], "/s", baselines, "higher", gain * max(baselines.values())))
+    return Measurement(f"{whisper} in int8, on {sum(map(len, sets))} clips of real speech.", figures)
 
 
 def choose(data: Path, kind: str, count: int) -> list[Samples]:
@@ -83,6 +82,7 @@ def through_the_daemon(whisper: str, setting: str, sets: list[list[Samples]], fi
             started_s = time.perf_counter()
             texts = asyncio.run(speech.transcribe(daemon.url, clips, 2 * fitted.instances, language="en"))
             rates.append(len(clips) / (time.perf_counter() - started_s))
+            print(f"Short windows {setting}: {rates[-1]:.3g} requests a second", flush=True)
             if speech.FAILED in texts:
                 raise SystemExit("A request failed.")
     return rates
