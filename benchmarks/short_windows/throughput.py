@@ -41,7 +41,7 @@ def add_options(parser: ArgumentParser, whisper: str = "openai/whisper-base") ->
 
 
 def measure(options: Namespace) -> Measurement:
-    return compare(options, {SHORT: (20, 2.5), LIBRISPEECH: (20, 1.6), WHOLE: (4, 1.0)})
+    return compare(options, {SHORT: (36, 2.5), LIBRISPEECH: (20, 1.6), WHOLE: (4, 1.0)})
 
 
 def compare(options: Namespace, plan: Plan) -> Measurement:
@@ -78,9 +78,11 @@ def through_the_daemon(whisper: str, setting: str, sets: list[list[Samples]], fi
         embedded_whisper(whisper, tuning=replace(fitted, short_windows=setting)) as triton,
         daemon_process(triton=triton) as daemon,
     ):
+        clients = 2 * fitted.instances
+        asyncio.run(speech.transcribe(daemon.url, sets[0][: fitted.instances], clients))  # to warm up
         for clips in sets:
             started_s = time.perf_counter()
-            texts = asyncio.run(speech.transcribe(daemon.url, clips, 2 * fitted.instances, language="en"))
+            texts = asyncio.run(speech.transcribe(daemon.url, clips, clients, language="en"))
             rates.append(len(clips) / (time.perf_counter() - started_s))
             print(f"Short windows {setting}: {rates[-1]:.3g} requests a second", flush=True)
             if speech.FAILED in texts:

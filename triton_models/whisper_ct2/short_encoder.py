@@ -12,6 +12,7 @@ from triton_models.whisper_ct2.mel import log_mel
 Floats = NDArray[np.float32]
 
 _FRAMES_A_POSITION = 2
+_VNNI_FLAGS = {b"avx512_vnni", b"avx_vnni"}
 
 
 class ShortEncoder:
@@ -25,8 +26,9 @@ class ShortEncoder:
         options.intra_op_num_threads = threads
         # Idle threads that spin would take cores from the decoder.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # Without VNNI, x86's fastest int8 product overflows. This has such a CPU use one that cannot.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        # Without VNNI, x86's fastest int8 product overflows. The other is exact, and less than half as fast.
+        if not _VNNI_FLAGS & set(Path("/proc/cpuinfo").read_bytes().split()):
+            options.add_session_config_entry("session.x64quantprecision", "1")
         self._session = onnxruntime.InferenceSession(
             folder / "encoder.onnx", options, providers=["CPUExecutionProvider"]
         )

@@ -158,6 +158,10 @@ class Environment:
             "LD_LIBRARY_PATH": os.pathsep.join(str(folder) for folder in libraries if folder),
             # numpy's spinning threads would take cores from CTranslate2's.
             "OPENBLAS_NUM_THREADS": "1",
+            # glibc would hand the decoder's buffers back after every call, and fault them in at the next.
+            "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+            "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+            "MALLOC_TOP_PAD_": str(64 * 2**20),
         }
 
     @property
