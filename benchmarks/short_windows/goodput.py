@@ -1,16 +1,26 @@
-"""The highest rate of commands and dictation at which both objectives hold, found by `shortcue bench`."""
+"""The highest rate of commands and dictation at which both objectives hold, under Locust.
 
-import json
-import subprocess
-import sys
+A few steps only bracket each rate, so ours is the highest that held and Triton's the lowest that did not.
+"""
+
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import yaml
 
 from benchmarks.results import FIRST_SEED, ROOT, Figure, Measurement
+from controller.backends.embedded import Tuning
+from controller.bench.benchmark import _step as step_of
+from controller.bench.engine import Engine, EngineChoice
+from controller.bench.loads import Load, RateSearch, Step, steady_load
+from controller.bench.record import record_of
+from controller.bench.run import Setup, choose_setups, run_load
+from controller.capacity.calibration_sweep import Speech, sample_files
 
+LEAST_REQUESTS = 20
 LEAST_GAIN = 2
 COMMANDS = {"name": "commands", "match": {"max_audio": "3s"}, "percentile": 95, "within": "2s"}
 DICTATION = {
@@ -28,38 +38,49 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def measure(options: Namespace) -> Measurement:
-    ours, direct = highest_rate(options, "adaptive", "on"), highest_rate(options, "direct", "off")
-    return Measurement(
-        f"Locust sends {options.whisper} commands (P95 within 2 s) and dictation, {options.step:g} s at "
-        "each rate.",
-        [Figure("Goodput", ours, "/s", {"Triton alone, off": direct}, "higher", LEAST_GAIN * direct)],
-    )
-
-
-def highest_rate(options: Namespace, setup: str, short_windows: str) -> float:
-    """The search draws its requests from those of the scenario."""
     durations = yaml.safe_load((ROOT / "scenarios/assistant.yaml").read_text("utf-8"))["durations"]
     scenario = {
         "version": 1,
         "policy": {"objectives": [COMMANDS, DICTATION]},
         "durations": durations,
-        "load": [{"requests": 2 * len(durations), "rate": 4}],
+        "load": [{"requests": 1000, "rate": 1}],  # each step draws its requests from these
     }
     with TemporaryDirectory() as folder:
-        Path(folder, "mix.yaml").write_text(yaml.safe_dump(scenario), "utf-8")
-        command = [
-            sys.executable,
-            "-m",
-            "controller",
-            "bench",
-            f"{folder}/mix.yaml",
-            f"--out={folder}/report",
-        ]
-        command += [f"--model={options.whisper}", f"--short-windows={short_windows}", f"--setup={setup}"]
-        subprocess.run(
-            [*command, "--find-rate", f"--step={options.step}", f"--seed={FIRST_SEED}"], check=True
-        )
-        (engine,) = json.loads(Path(folder, "report.json").read_bytes())["engines"]
-    if not (rate_per_s := engine["searches"][0]["highest_per_s"]):
-        raise SystemExit(f"With {setup}, the objectives held at no rate.")
-    return rate_per_s
+        (file := Path(folder, "mix.yaml")).write_text(yaml.safe_dump(scenario), "utf-8")
+        mix = Load(str(file), FIRST_SEED)
+        with closing(searching(options, mix, "adaptive", "on")) as steps:
+            ours = next(it.highest_per_s for it in steps if len(it.steps) >= 3 and it.highest_per_s)
+        with closing(searching(options, mix, "direct", "off")) as steps:
+            direct = next(it.fails_at_per_s for it in steps if len(it.steps) >= 2 and it.fails_at_per_s)
+    return Measurement(
+        f"Locust sends {options.whisper} commands (P95 within 2 s) and dictation, for {options.step:g} s or "
+        f"{LEAST_REQUESTS} requests at each rate. Triton's is the lowest rate that failed.",
+        [Figure("Goodput", ours, "/s", {"Triton alone, off": direct}, "higher", LEAST_GAIN * direct)],
+    )
+
+
+def searching(options: Namespace, mix: Load, setup_name: str, short_windows: str) -> Iterator[RateSearch]:
+    """The search after each of its steps. It starts at half of the engine's capacity."""
+    (setup,) = choose_setups([setup_name], mix.read().policy)
+    search = RateSearch(setup_name, options.step)
+    with ExitStack() as stack:
+        choice = EngineChoice(None, None, options.whisper, Tuning("cpu", short_windows=short_windows), None)
+        engine = Engine(choice, mix, stack)
+        capacity = engine.measure_capacity(Speech(sample_files()), mix.read().durations_s)
+        while rate_per_s := search.next_rate(capacity.windows_per_s / 2):
+            search.add(
+                try_rate(mix, setup, engine, rate_per_s, max(options.step, LEAST_REQUESTS / rate_per_s))
+            )
+            print(f"{setup_name} at {rate_per_s:g} a second: {search.steps[-1].verdict}", flush=True)
+            yield search
+    raise SystemExit(f"The search found no bound for {setup_name}.")
+
+
+def try_rate(mix: Load, setup: Setup, engine: Engine, rate_per_s: float, span_s: float) -> Step:
+    with TemporaryDirectory() as folder:
+        load = steady_load(mix, rate_per_s, span_s, Path(folder))
+        run = run_load(load, setup, {"": engine}, lambda _: None)
+        record = record_of(run, setup.name, mix.read().settings.objectives, load.warm_up_ends_s())
+    if run.cut_short_by or record is None:
+        raise SystemExit(f"Locust did not finish: {run.cut_short_by}")
+    return step_of(rate_per_s, record)
