@@ -30,9 +30,10 @@ class Server:
         model: str | None = None,
         max_tokens: int | None = None,
         tls: Tls | None = None,
+        **options: str,
     ) -> None:
-        """Without `tls`, the address's scheme decides. Raises AddressError."""
-        self._replica = partial(KINDS[kind], address, model, max_tokens=max_tokens, tls=tls)
+        """Without `tls`, the address's scheme decides. `options` are the kind's own. Raises AddressError."""
+        self._replica = partial(KINDS[kind], address, model, max_tokens=max_tokens, tls=tls, **options)
         self.location = self._replica().address  # HOST:PORT or a URL
         self.host = urlsplit(self.location if "://" in self.location else f"//{self.location}").hostname or ""
 
@@ -58,13 +59,14 @@ def distinct_servers(
     model: str | None = None,
     max_tokens: int | None = None,
     tls: Tls | None = None,
+    **options: str,
 ) -> list[Server]:
     """The servers of one queue, from the addresses given for each kind. Raises AddressError."""
-    if len(options := [f"--{kind}" for kind in addresses if addresses[kind]]) > 1:
-        raise AddressError(f"Give {' or '.join(options)}, not both: the replicas of one queue must be alike.")
+    if len(flags := [f"--{kind}" for kind in addresses if addresses[kind]]) > 1:
+        raise AddressError(f"Give {' or '.join(flags)}, not both: the replicas of one queue must be alike.")
     distinct: dict[str, Server] = {}
     for kind in addresses:
         for address in addresses[kind]:
-            server = Server(kind, address, model, max_tokens, tls)
+            server = Server(kind, address, model, max_tokens, tls, **options)
             distinct.setdefault(_LOCALHOST.sub(r"\g<1>127.0.0.1", server.location), server)
     return list(distinct.values())

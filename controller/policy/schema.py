@@ -137,6 +137,12 @@ def _some_orders(orders: tuple[OrderName, ...]) -> tuple[OrderName, ...]:
     return tuple(dict.fromkeys(orders))
 
 
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):  # it may be the key itself, so it is not quoted
+        raise ValueError("must be an environment variable's name in capitals, such as VENDOR_KEY")
+    return name
+
+
 def _model_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.:/+@-]*", name, re.ASCII):
         raise ValueError(f"{name!r} goes into a header, so write it in ASCII with no spaces, as in large-v3")
@@ -223,6 +229,8 @@ class ModelPolicy(Section):
     """Its replicas, as for `--triton`."""
     openai: Words[Name] = ()
     """Or as for `--openai`."""
+    key_variable: Annotated[str, AfterValidator(_variable)] | None = None
+    """Holds their key, in place of `SHORTCUE_BACKEND_API_KEY`."""
     embedded: Name | None = None
     """Or weights for an embedded Triton."""
     model: Name | None = None
@@ -241,6 +249,8 @@ class ModelPolicy(Section):
             raise ValueError("needs one of triton, openai and embedded, as in 'triton: localhost:8001'")
         if len(given) > 1:
             raise ValueError(f"has {' and '.join(given)}; give one, as a model's replicas must be alike")
+        if self.key_variable and not self.openai:
+            raise mistakes_at({("key_variable",): "can be used only with openai"})
         if self.embedded and self.model:
             raise mistakes_at({("model",): "is a server's name for it, so it cannot be used with embedded"})
         return self

@@ -78,6 +78,7 @@ def _model(model: ModelPolicy) -> str:
     facts = [
         model.triton and f"Triton at {', '.join(model.triton)}",
         model.openai and f"OpenAI-compatible at {', '.join(model.openai)}",
+        model.key_variable and f"its key in {model.key_variable}",
         model.embedded and f"embedded {model.embedded}",
         model.model and f"known there as {model.model}",
         model.max_tokens and f"up to {model.max_tokens} tokens",

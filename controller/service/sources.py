@@ -70,10 +70,17 @@ class Given:
 
 
 class Remote:
-    def __init__(self, servers: Sequence[Server], identity: object) -> None:
-        self.identity = identity
-        self._servers = servers
-        self._discovery = Discovery(servers)
+    def __init__(
+        self,
+        addresses: Mapping[str, Sequence[str]],
+        model: str | None,
+        max_tokens: int | None,
+        tls: Tls | None,
+        **options: str,
+    ) -> None:
+        self.identity: object = (*addresses, model, max_tokens, options)
+        self._servers = distinct_servers(addresses, model, max_tokens, tls, **options)
+        self._discovery = Discovery(self._servers)
 
     async def first_backends(self) -> list[Backend]:
         return await self._discovery.first_backends()
@@ -177,29 +184,20 @@ class Flags:
     def sources(self, policy: Policy) -> dict[str, Source]:
         """Nothing is started or contacted yet. Raises AddressError."""
         if not policy.models:
-            return {"": self._source(self.addresses, self.model, self.max_tokens, policy)}
+            if self.addresses:
+                return {"": Remote(self.addresses, self.model, self.max_tokens, self.tls)}
+            return {"": Embedded(self.model or DEFAULT_WEIGHTS, self.max_tokens, self.tuning, policy)}
         if given := [f"--{kind}" for kind in self.addresses] + ["--model"] * bool(self.model):
             raise AddressError(f"The policy lists models, so {' and '.join(given)} cannot be given too.")
         return {model.name: self._listed(model, policy) for model in policy.models}
 
     def _listed(self, model: ModelPolicy, policy: Policy) -> Source:
+        max_tokens = model.max_tokens or self.max_tokens
+        if model.embedded:
+            return Embedded(model.embedded, max_tokens, self.tuning, policy)
         addresses = {kind: getattr(model, kind) for kind in KINDS if getattr(model, kind)}
+        options = {"key_variable": model.key_variable} if model.key_variable else {}
         try:
-            return self._source(
-                addresses, model.embedded or model.model, model.max_tokens or self.max_tokens, policy
-            )
+            return Remote(addresses, model.model, max_tokens, self.tls, **options)
         except AddressError as error:
             raise AddressError(f"The model {model.name}: {error}") from None
-
-    def _source(
-        self,
-        addresses: Mapping[str, Sequence[str]],
-        model: str | None,
-        max_tokens: int | None,
-        policy: Policy,
-    ) -> Source:
-        if addresses:
-            return Remote(
-                distinct_servers(addresses, model, max_tokens, self.tls), (*addresses, model, max_tokens)
-            )
-        return Embedded(model or DEFAULT_WEIGHTS, max_tokens, self.tuning, policy)

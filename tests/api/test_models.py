@@ -4,6 +4,8 @@ import asyncio
 import json
 import logging
 from base64 import b64encode
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -16,6 +18,7 @@ from controller.core.replicas import ReplicaProfile
 from controller.service.events import Served
 from controller.traces.reading import read_traffic
 from tests.support.fake_backend import until
+from tests.support.mock_vllm import MockVllm
 from tests.support.prometheus import samples
 from tests.support.realtime import pcm, words
 from tests.support.served import TRANSCRIPTIONS
@@ -180,6 +183,51 @@ async def test_a_model_stands_in_only_for_what_it_can_do(tmp_path, lacks, beyond
     ) as both:
         await both.kill("large")
         assert [await both.served_by(**beyond_it), await both.served_by(language="en")] == [503, "small"]
+
+
+async def test_a_stream_whose_headers_have_named_its_model_stays_there(tmp_path):
+    async with several(tmp_path, OVERFLOWING, SMALL, api={"keep_alive": "0.01s"}, max_wait="1s") as both:
+        [stream] = await both.held(1, stream="true")
+        [handle] = both.models.serving["large"].handles.values()
+        await until(lambda: not handle.record.may_overflow)
+        await both.kill("large")
+        assert "queue_timeout" in await (await stream).text()
+        assert not both.fakes["small"].queries
+
+
+async def test_an_embedded_model_that_stops_is_started_again(tmp_path, monkeypatch):
+    started = []
+
+    def embed(*_, **__):
+        started.append(
+            SimpleNamespace(address=f"127.0.0.1:{3 + len(started)}", model="", failure=lambda: None)
+        )
+        return nullcontext(started[-1])
+
+    monkeypatch.setattr("controller.service.sources.embedded_whisper", embed)
+    monkeypatch.setattr("controller.service.sources._EMBEDDED_CHECK_S", 0.01)
+    async with several(tmp_path, LARGE, {"name": "third", "embedded": "openai/whisper-tiny"}) as both:
+        await both.kill("third")
+        started[0].failure = lambda: "it was killed"
+        await until(lambda: both.models.serving["third"].ready)
+        assert [await both.served_by(name) for name in ("third", "large")] == ["third", "large"]
+        assert len(started) == 2 and both.fakes["third"].closed
+
+
+async def test_each_openai_compatible_model_is_sent_its_own_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHORTCUE_BACKEND_API_KEY", "of-ours")
+    monkeypatch.setenv("VENDOR_KEY", "of-theirs")
+    async with (
+        MockVllm(api_key="of-ours").running() as ours,
+        MockVllm(api_key="of-theirs").running() as theirs,
+    ):
+        vendor = {"name": "vendor", "openai": theirs.url, "key_variable": "VENDOR_KEY"}
+        async with several(tmp_path, {"name": "own", "openai": ours.url}, vendor) as both:
+            assert [await both.served_by(name, language="en") for name in ("own", "vendor")] == [
+                "own",
+                "vendor",
+            ]
+    assert len(ours.keys) == len(theirs.keys) == 1 and ours.keys != theirs.keys
 
 
 async def test_overflow_follows_a_chain_and_its_matches(tmp_path):

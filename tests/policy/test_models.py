@@ -64,6 +64,7 @@ def test_a_queue_has_the_objectives_of_the_requests_that_can_reach_it(read):
         (["name: a"], 3, "models[0]", "needs one of triton, openai and embedded"),
         (["name: a, triton: a:1, openai: http://a"], 3, "models[0]", "has triton and openai"),
         (["name: a, embedded: x, model: y"], 3, "models[0].model", "cannot be used with embedded"),
+        (["name: a, openai: http://a, key_variable: sk-secret"], 3, "models[0].key_variable", "in capitals"),
         (["triton: a:1"], 3, "models[0].name", "is required"),
         (["name: groß, triton: a:1"], 3, "models[0].name", "goes into a header"),
     ],
