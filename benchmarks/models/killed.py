@@ -10,7 +10,8 @@ from controller.simulation.engines import SlotsModel
 from tests.support.fleet import Tally, daemon_before, fleet, load_through
 
 LARGE, SMALL = SlotsModel(2, 0.3, 0.005), SlotsModel(8, 0.15, 0.002)
-LARGE_CLIENTS, SMALL_CLIENTS = 12, 2
+LARGE_CLIENTS, SMALL_CLIENTS = 16, 2
+REST_S = 1.0  # or refused clients would return so fast as to slow the others, which share this process
 MAX_WAIT_S = 4
 
 
@@ -24,7 +25,7 @@ async def kill_large(replicas, span_s: float, *, overflows: bool) -> tuple[Tally
     models[0] |= {"overflow": {"to": "small"}} if overflows else {}
     async with (
         daemon_before([], f"max_wait: {MAX_WAIT_S}s\nmodels: {json.dumps(models)}") as daemon,
-        load_through(daemon, LARGE_CLIENTS, "large", rest_s=0.3) as of_large,
+        load_through(daemon, LARGE_CLIENTS, "large", REST_S) as of_large,
         load_through(daemon, SMALL_CLIENTS, "small") as of_small,
     ):
         await asyncio.sleep(1.5 * span_s)
