@@ -51,6 +51,7 @@ BENCHMARKS = {each.name: each for each in (
     Benchmark("models_real", "models.real", "Base overflows to tiny", "real", 3, "--bursts 1 --seconds 2"),
     Benchmark("models_killed", "models.killed", "A model is killed", "modelled", 1, "--seconds 1"),
     Benchmark("models_faults", "models.faults", "Random faults", "simulated", 8, "--requests 500"),
+    Benchmark("overflow", "models.overflow", "Overflow", "simulated", 1.5, "--seeds 1"),
     Benchmark("lost_words", "transcripts.lost_words", "Lost speech", "real", 25, f"--count 1 {_TINY}"),
     Benchmark("invented_words", "transcripts.invented_words", "Invented words", "real", 4,
               f"--count 1 {_TINY}"),
