@@ -111,10 +111,10 @@ def _word_errors(trials: Sequence[Trial]) -> Mistakes:
 
 def _shifts_s(full: Heard, short: Heard) -> list[float]:
     """For each word that both have, how far its start or end has moved."""
-    spelled = [" ".join("".join(words_of(text)) or "_" for text, *_ in it.words) for it in (full, short)]
+    old, new = (" ".join("".join(words_of(text)) or "_" for text, *_ in it.words) for it in (full, short))
     return [
         round(max(abs(before[1] - after[1]), abs(before[2] - after[2])), 3)
-        for run in jiwer.process_words(*spelled).alignments[0]
+        for run in jiwer.process_words(old, new).alignments[0]
         if run.type == "equal"
         for before, after in zip(
             full.words[run.ref_start_idx : run.ref_end_idx],
