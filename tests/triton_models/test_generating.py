@@ -28,17 +28,27 @@ class Scripted:
     def __init__(self, *decodings, short_windows=False, logprobs=(-0.1,) * 9):
         """`logprobs` has one for each request, which each of its tokens gets."""
         self._decodings, self._logprobs = iter(decodings), iter(logprobs)
-        self.short_windows, self.requests = short_windows, []
+        self.short_windows, self.calls, self.positions = short_windows, [], []
 
-    @property
-    def calls(self):
-        return [(len(it.samples) / 16_000, it.prefix, it.max_tokens) for it in self.requests]
-
-    async def generate(self, request):
-        self.requests.append(request)
+    async def generate(self, samples, prefix, *, max_tokens, temperature, opening=None, positions=None):
+        self.calls.append((len(samples) / 16_000, prefix, max_tokens))
+        self.positions.append(positions)
         whole = next(self._decodings)
-        token_ids = tuple(whole[: request.max_tokens])
-        return Generation(token_ids, (next(self._logprobs),) * len(token_ids), len(whole) > len(token_ids))
+        token_ids = tuple(whole[:max_tokens])
+        logprobs = (next(self._logprobs),) * len(token_ids)
+        return Generation(token_ids, sum(logprobs), len(whole) > len(token_ids), token_logprobs=logprobs)
+
+
+class Plain:
+    """All that a generator needs. It hears French, and writes " one" only when told so."""
+
+    takes_prompt = takes_timestamps = True
+
+    async def likeliest_language(self, samples):
+        return FRENCH[0]
+
+    async def generate(self, samples, prefix, *, max_tokens, temperature):
+        return Generation((ONE if prefix[-3:] == FRENCH else TWO,), logprob=-0.5, cut_off=False)
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +109,13 @@ async def test_one_request_detects_the_language_and_transcribes_up_to_the_cap(ti
     transcript = await transcribe(tiny, generator, language=None, max_tokens=2)
     assert (transcript.language, transcript.text, transcript.finish) == ("de", " one two", "length")
     assert generator.calls == [(10, [50258], 5)]
+    assert transcript.avg_logprob == pytest.approx(2 * -0.1 / 3)  # the opening is no part of the text
+
+
+@pytest.mark.parametrize("prompt", ["", "three"])
+async def test_a_generator_needs_no_logits_processor_and_no_short_windows(tiny, prompt):
+    transcript = await transcribe(tiny, Plain(), language=None, prompt=prompt)
+    assert (transcript.language, transcript.text, transcript.avg_logprob) == ("fr", " one", -0.25)
 
 
 async def test_a_prompt_has_no_say_in_the_language(tiny):
@@ -128,7 +145,7 @@ async def test_a_short_pass_stands_unless_it_is_doubted(
 ):
     generator = Scripted([*GERMAN, ONE], [*FRENCH, TWO], short_windows=True, logprobs=(logprob, -0.1))
     transcript = await transcribe(tiny, generator, **{"seconds": 2, "language": None} | fields)
-    assert [request.positions for request in generator.requests] == positions
+    assert generator.positions == positions
     assert (transcript.encoder_pass, transcript.language) == (encoder_pass, language)
     assert transcript.text == (" two" if encoder_pass == "redone" else " one")
 

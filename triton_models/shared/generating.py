@@ -7,7 +7,7 @@ is particular to Whisper is here: the prefix, language detection, short windows,
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,34 +33,31 @@ _LEAST_STRETCH_S = 1.0  # of a window that is decoded again from where Whisper b
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    samples: Samples
-    prefix: Sequence[int]
-    max_tokens: int  # with those of the opening
-    temperature: float
-    opening: Opening | None = None  # what must follow a prefix that ends at <|startoftranscript|>
-    positions: int | None = None  # that the encoder computes; None: all
-
-
-@dataclass(frozen=True, slots=True)
 class Generation:
     token_ids: tuple[int, ...]  # without the end token
-    logprobs: tuple[float, ...]  # of each, and of the end token
+    logprob: float  # of them all, and of the end token
     cut_off: bool
     no_speech_prob: float | None = None
+    token_logprobs: tuple[float, ...] = ()  # the terms of `logprob`, which only an opening needs
 
 
 class Generator(Protocol):
     """Each call is one request to the engine. Cancelling the task must abort it.
 
+    It detects the language in one of two ways. Any engine can have `async likeliest_language(samples)`, which
+    returns the likeliest language token after <|startoftranscript|>, for an encoder pass of its own. Without
+    that method, `generate` must take the keyword `opening`, and begin with that `Opening`.
+
+    If it sets `short_windows`, `generate` takes the keyword `positions`: how many the encoder computes.
     It may also have `waiting_windows`, as an `Engine` may.
     """
 
     takes_prompt: bool  # its prefix may have tokens before <|startoftranscript|>
     takes_timestamps: bool  # its prefix may end in <|0.00|>
-    short_windows: bool  # it takes `positions`
 
-    async def generate(self, request: Request) -> Generation: ...
+    async def generate(
+        self, samples: Samples, prefix: Sequence[int], *, max_tokens: int, temperature: float
+    ) -> Generation: ...
 
     async def close(self) -> None: ...
 
@@ -77,7 +74,7 @@ class GeneratingEngine:
             takes_prompt=generator.takes_prompt,
             gives_segments=generator.takes_timestamps,
             gives_words=False,  # they need the cross-attention weights, which these engines do not return
-            short_windows=generator.short_windows,
+            short_windows=getattr(generator, "short_windows", False),
             fingerprint=pretrained.fingerprint,
         )
 
@@ -113,6 +110,8 @@ class GeneratingEngine:
         vocabulary, language, language_prob = self._vocabulary, window.language, 1.0
         if len(vocabulary.languages) == 1:
             (language,) = vocabulary.languages
+        elif language is None and hasattr(self._generator, "likeliest_language"):
+            language = vocabulary.language_of[await self._generator.likeliest_language(_padded(window))]
         elif language is None and vocabulary.context(window.prompt):  # earlier text would sway the language
             _, language, language_prob = await self._detect(replace(window, max_tokens=1))
         if language is None:
@@ -131,7 +130,7 @@ class GeneratingEngine:
             finish="length" if whole.cut_off else "stop",
             language=language,
             segments=tuple(segments),
-            avg_logprob=sum(whole.logprobs) / (len(whole.token_ids) + 1),
+            avg_logprob=whole.logprob / (len(whole.token_ids) + 1),
             no_speech_prob=whole.no_speech_prob,
         )
         return transcript, language_prob
@@ -144,20 +143,21 @@ class GeneratingEngine:
         found = await self._generate(window, [start], opening)
         if not opening.begins(found.token_ids):
             raise RuntimeError("the engine did not apply the logits processor that detects the language")
-        text = replace(
-            found, token_ids=found.token_ids[opening.tokens :], logprobs=found.logprobs[opening.tokens :]
-        )
+        token_ids, logprobs = found.token_ids, found.token_logprobs
+        text = replace(found, token_ids=token_ids[opening.tokens :], logprob=sum(logprobs[opening.tokens :]))
         speech_prob = max(1 - (found.no_speech_prob or 0), 1e-6)  # which the languages share
-        return text, vocabulary.language_of[found.token_ids[0]], math.exp(found.logprobs[0]) / speech_prob
+        return text, vocabulary.language_of[token_ids[0]], math.exp(logprobs[0]) / speech_prob
 
     async def _generate(
         self, window: Window, prefix: Sequence[int], opening: Opening | None = None
     ) -> Generation:
-        samples = np.pad(window.samples, (0, max(0, _LEAST_SAMPLES - len(window.samples))))
+        samples = _padded(window)
         cap = min(window.max_tokens + (opening.tokens if opening else 0), CONTEXT_TOKENS - len(prefix))
-        positions = None if window.full_pass else live_positions(len(samples))
+        optional: dict[str, Any] = {"opening": opening} if opening else {}
+        if not window.full_pass:
+            optional["positions"] = live_positions(len(samples))
         return await self._generator.generate(
-            Request(samples, prefix, cap, window.temperature, opening, positions)
+            samples, prefix, max_tokens=cap, temperature=window.temperature, **optional
         )
 
     def _prefix(self, window: Window, language: str) -> list[int]:
@@ -187,8 +187,12 @@ class GeneratingEngine:
             segments += read_segments(part.token_ids, self._vocabulary, start_s, window.audio_s)
             whole = Generation(
                 whole.token_ids + part.token_ids,
-                whole.logprobs + part.logprobs,
+                whole.logprob + part.logprob,
                 part.cut_off,
                 first.no_speech_prob,
             )
         return whole, segments
+
+
+def _padded(window: Window) -> Samples:
+    return np.pad(window.samples, (0, max(0, _LEAST_SAMPLES - len(window.samples))))

@@ -2,14 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorrt_llm.llmapi import LLM, KvCacheConfig, SamplingParams, SchedulerConfig
 
 from triton_models.shared.engine import SAMPLE_RATE_HZ, EngineStoppedError
-from triton_models.shared.generating import Generation, Request
+from triton_models.shared.generating import Generation, Samples
 from triton_models.shared.opening import Opening
 from triton_models.shared.pretrained import Pretrained
 
@@ -48,7 +48,6 @@ class TrtllmGenerator:
     """TensorRT-LLM applies the model's suppressed tokens itself, which also hides <|nospeech|>."""
 
     takes_prompt = False  # it refuses a prefix that does not begin with <|startoftranscript|>
-    short_windows = False
 
     def __init__(self, pretrained: Pretrained, options: Mapping[str, Any]) -> None:
         self._vocabulary = pretrained.vocabulary
@@ -61,40 +60,45 @@ class TrtllmGenerator:
         }
         self._llm = LLM(model=str(pretrained.folder), **{**options, **configs})
 
-    async def generate(self, request: Request) -> Generation:
-        output = await self._run(request)
+    async def generate(
+        self,
+        samples: Samples,
+        prefix: Sequence[int],
+        *,
+        max_tokens: int,
+        temperature: float,
+        opening: Opening | None = None,
+    ) -> Generation:
+        sampling = SamplingParams(
+            max_tokens=max_tokens, temperature=temperature, logprobs=0, detokenize=False
+        )
+        if opening:
+            # The processor that suppresses tokens, the tasks among them, must come before ours. This call
+            # appends it, and the same call in `generate_async` then finds it there.
+            sampling.logits_processor = []
+            self._llm._prepare_sampling_params(sampling)
+            sampling.logits_processor.append(OpeningProcessor(opening))
+        output = await self._run(samples, prefix, sampling)
+        logprobs = tuple(step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True))
         return Generation(
             token_ids=tuple(i for i in output.token_ids if i != self._vocabulary.end_of_text),
-            logprobs=tuple(
-                step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True)
-            ),
+            logprob=sum(logprobs),
             cut_off=output.finish_reason == "length",
+            token_logprobs=logprobs,
         )
 
     async def close(self) -> None:
         await asyncio.to_thread(self._llm.shutdown)
 
-    def _sampling(self, request: Request) -> Any:
-        sampling = SamplingParams(
-            max_tokens=request.max_tokens, temperature=request.temperature, logprobs=0, detokenize=False
-        )
-        if request.opening:
-            # The processor that suppresses tokens, the tasks among them, must come before ours. This call
-            # appends it, and the same call in `generate_async` then finds it there.
-            sampling.logits_processor = []
-            self._llm._prepare_sampling_params(sampling)
-            sampling.logits_processor.append(OpeningProcessor(request.opening))
-        return sampling
-
-    async def _run(self, request: Request) -> Any:
+    async def _run(self, samples: Samples, prefix: Sequence[int], sampling: Any) -> Any:
         inputs = {
-            "prompt": "".join(self._vocabulary.special_names[token_id] for token_id in request.prefix),
-            "multi_modal_data": {"audio": [(request.samples, SAMPLE_RATE_HZ)]},
+            "prompt": "".join(self._vocabulary.special_names[token_id] for token_id in prefix),
+            "multi_modal_data": {"audio": [(samples, SAMPLE_RATE_HZ)]},
         }
         try:
             # On the event loop, since a result can be awaited only on the loop that asked for it. The
             # call is quick: it pads the audio, and leaves the spectrogram to the GPU.
-            result = self._llm.generate_async(inputs, self._sampling(request))
+            result = self._llm.generate_async(inputs, sampling)
             return await _finished(result)
         except Exception as error:
             if not self._llm._check_health():  # it has no public counterpart

@@ -15,7 +15,7 @@ from vllm.v1.metrics.reader import get_metrics_snapshot
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
 from triton_models.shared.engine import CONTEXT_TOKENS, SAMPLE_RATE_HZ, EngineStoppedError
-from triton_models.shared.generating import Generation, Request
+from triton_models.shared.generating import Generation, Samples
 from triton_models.shared.opening import Opening
 from triton_models.shared.pretrained import Pretrained
 
@@ -72,13 +72,22 @@ class VllmGenerator:
         engines = [each.value for each in get_metrics_snapshot() if each.name == "vllm:num_requests_waiting"]
         return round(sum(engines)) if engines else None
 
-    async def generate(self, request: Request) -> Generation:
-        vocabulary, opening = self._vocabulary, request.opening
+    async def generate(
+        self,
+        samples: Samples,
+        prefix: Sequence[int],
+        *,
+        max_tokens: int,
+        temperature: float,
+        opening: Opening | None = None,
+        positions: int | None = None,
+    ) -> Generation:
+        vocabulary = self._vocabulary
         result = await self._run(
-            request,
-            max_tokens=request.max_tokens,
+            await self._render(samples, prefix, positions),
+            max_tokens=max_tokens,
             min_tokens=1,  # as in the reference, which never lets the first token be the last
-            temperature=request.temperature,
+            temperature=temperature,
             logit_bias=self._bias,
             logprobs=_RANKED_AFTER_START if opening else 0,  # besides the chosen token's
             prompt_logprobs=None if opening else _RANKED_AFTER_START,
@@ -86,22 +95,21 @@ class VllmGenerator:
         )
         output = result.outputs[0]
         ranks = [*(result.prompt_logprobs or [None]), *output.logprobs]
-        no_speech = ranks[request.prefix.index(vocabulary.start_of_transcript) + 1].get(vocabulary.no_speech)
+        no_speech = ranks[prefix.index(vocabulary.start_of_transcript) + 1].get(vocabulary.no_speech)
+        logprobs = tuple(step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True))
         return Generation(
             token_ids=tuple(i for i in output.token_ids if i != vocabulary.end_of_text),
-            logprobs=tuple(
-                step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True)
-            ),
+            logprob=sum(logprobs),
             cut_off=output.finish_reason == "length",
             no_speech_prob=0.0 if no_speech is None else math.exp(no_speech.logprob),
+            token_logprobs=logprobs,
         )
 
     async def close(self) -> None:
         self._llm.shutdown()
 
-    async def _run(self, request: Request, **sampling: Any) -> Any:
+    async def _run(self, prompt: Any, **sampling: Any) -> Any:
         settings = SamplingParams(**sampling, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-        prompt = await self._render(request)
         request_id = f"window-{next(self._request_numbers)}"
         try:
             *_, result = [result async for result in self._llm.generate(prompt, settings, request_id)]
@@ -116,20 +124,17 @@ class VllmGenerator:
             raise RuntimeError(f"vLLM ended the window with {reason!r}")
         return result
 
-    async def _render(self, request: Request) -> Any:
+    async def _render(self, samples: Samples, prefix: Sequence[int], positions: int | None) -> Any:
         """vLLM makes the spectrogram here, on a thread of its own."""
         prompt = {
-            "encoder_prompt": {
-                "prompt": "",
-                "multi_modal_data": {"audio": (request.samples, SAMPLE_RATE_HZ)},
-            },
-            "decoder_prompt": {"prompt_token_ids": list(request.prefix)},
+            "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (samples, SAMPLE_RATE_HZ)}},
+            "decoder_prompt": {"prompt_token_ids": list(prefix)},
         }
         parsed = parse_model_prompt(self._llm.model_config, prompt)
         (rendered,) = await self._llm.renderer.render_cmpl_async([parsed])
         # vLLM 0.24 puts another <|startoftranscript|> before earlier text, where Whisper never saw one.
-        rendered["decoder_prompt"]["prompt_token_ids"] = list(request.prefix)
-        if request.positions is not None:  # the plug-in encodes as much as it is given
+        rendered["decoder_prompt"]["prompt_token_ids"] = list(prefix)
+        if positions is not None:  # the plug-in encodes as much as it is given
             mel = rendered["decoder_prompt"]["mm_kwargs"]["audio"][0]["input_features"]
-            mel.data = mel.data[:, : 2 * request.positions + 2]
+            mel.data = mel.data[:, : 2 * positions + 2]
         return rendered
