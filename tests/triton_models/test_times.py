@@ -41,6 +41,18 @@ def test_words_leave_out_the_silence_beside_them(gain):
     assert [(word.start_s, word.end_s) for word in words] == [(2.0, 2.4), (6.0, 7.0)]
 
 
+@pytest.mark.parametrize(
+    ("onsets_s", "second_s"),
+    [([0, 0.8, 1.6, 2.0], (1.5, 1.6)), ([0, 0.8, 1.52, 2.0], (0.8, 1.0)), ([0, 0.2, 3.0, 3.0], (0.2, 1.0))],
+    ids=["after the tail of the word before", "with a trace of the next", "with a later noise"],
+)
+def test_a_word_whose_span_holds_a_pause_is_put_on_its_own_side(onsets_s, second_s):
+    samples = np.random.default_rng(0).normal(0, 0.1, 48_000).astype(np.float32)
+    samples[16_000:24_000] = samples[32_000:] = 0
+    word = words_of([b" one", b" two", b" three"], onsets_s, samples)[1]
+    assert (word.start_s, word.end_s) == second_s
+
+
 def spoken(text, word_s=0.2):
     return [Span(f" {word}", i * word_s, (i + 1) * word_s) for i, word in enumerate(text.split())]
 

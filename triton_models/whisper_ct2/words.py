@@ -17,6 +17,7 @@ from triton_models.shared.engine import SAMPLE_RATE_HZ, Span
 _STEP_SAMPLES = 320  # one position of the encoder: 20 ms
 _STEP_S = _STEP_SAMPLES / SAMPLE_RATE_HZ
 _LEAST_PAUSE_STEPS = 15
+_LEAST_WORD_STEPS = 3
 _SOUND_RANGE_DB = 35
 _ABOVE_NOISE_DB = 6
 _LEAST_PROBABILITY = 1e-30  # JSON has no infinity
@@ -100,9 +101,15 @@ def _sound(samples: NDArray[np.float32]) -> NDArray[np.bool_]:
 
 
 def _shrink(start: int, end: int, sound: NDArray[np.bool_]) -> tuple[int, int]:
-    """Keep the longest stretch of sound that no pause interrupts."""
+    """Keep one stretch of sound that no pause interrupts: that at the span's end, or else the longest.
+
+    The alignment runs early, so the span of a word after a pause begins with the tail of the word before,
+    which may be the longer sound.
+    """
     heard = start + np.flatnonzero(sound[start:end])
     if not len(heard):
         return start, end
-    stretch = max(np.split(heard, np.flatnonzero(np.diff(heard) > _LEAST_PAUSE_STEPS) + 1), key=len)
+    stretches = np.split(heard, np.flatnonzero(np.diff(heard) > _LEAST_PAUSE_STEPS) + 1)
+    ends_in_sound = len(stretches[-1]) >= _LEAST_WORD_STEPS and heard[-1] >= end - _LEAST_WORD_STEPS
+    stretch = stretches[-1] if ends_in_sound else max(stretches, key=len)
     return int(stretch[0]), int(stretch[-1]) + 1
