@@ -22,7 +22,8 @@ def detecting_among(languages: tuple[str, ...], submit: Submit) -> Submit:
             return reply
         if not reply.text.strip():
             return replace(reply, language=None)
-        sent = {it: submit(replace(query, language=it, want_score=True), again=True) for it in languages}
+        like = replace(query, want_score=True, full_pass=True)
+        sent = {it: submit(replace(like, language=it), again=True) for it in languages}
         replies = [replace(await each, language=language) for language, each in sent.items()]
         worded = [each for each in replies if each.text.strip()] or replies
         if all(each.avg_logprob is not None for each in worded):

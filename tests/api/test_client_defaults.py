@@ -91,6 +91,7 @@ async def test_detection_keeps_to_the_languages_named(detected, sent):
         reply = await app.transcribe(CLIP, languages=["en", "de"])
         assert (reply.text, [each.code for each in reply.languages]) == (script(3), ["de"])
         assert [query.language for query in backend.queries] == sent
+        assert all(query.full_pass for query in backend.queries[1:])
         await caller.send(phrases(1))
         assert (await caller.until("completed"))[0]["languages"] == [{"code": "de"}]
 

@@ -257,6 +257,8 @@ class _Row:
         settings = self._asked | {"prompt": query.prompt, "temperature": query.temperature}
         settings |= {"words": True} if query.want_words else {}
         settings |= {"segments": True} if query.want_segments else {}
+        if query.full_pass and self.dispatcher.capabilities.short_windows:
+            settings["full_pass"] = True
         if query.language != self.spoken.language:
             tensors.set_text(request, "TEXT_PREFIX", text_prefix(query), self._layout.ranks["TEXT_PREFIX"])
             settings["detect_language"] = False

@@ -34,7 +34,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(folder):
 
-    timed = {"engine": json.dumps(asdict(SlotsModel(1, 0.001, 0.0))), "seed": 0, "kappa": '{"de": 9}'}
+    quick = SlotsModel(1, 0.001, 0.0, per_audio_second_s=1e-5)
+    timed = {"engine": json.dumps(asdict(quick)), "seed": 0, "kappa": '{"de": 9, "th": 40}'}
     # Two seconds of Korean take it 40 s: long enough to be cancelled.
     slow = {"engine": json.dumps(asdict(SlotsModel(1, 0.001, 0.1))), "seed": 0, "kappa": '{"ko": 200}'}
     models = [

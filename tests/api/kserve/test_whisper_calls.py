@@ -19,7 +19,7 @@ from tests.support.triton import HELLO_WORDS, plain_words, read_speech
 pytestmark = pytest.mark.triton
 
 GERMAN = "<|startoftranscript|><|de|><|transcribe|><|notimestamps|>"
-KOREAN = GERMAN.replace("de|>", "ko|>")
+KOREAN, THAI = GERMAN.replace("de|>", "ko|>"), GERMAN.replace("de|>", "th|>")
 
 
 async def status_of(call):
@@ -137,6 +137,13 @@ async def test_the_details_of_a_mended_row_describe_all_of_it(server, typed):
     assert "".join(word["text"] for word in details["words"]) == text
     assert (details["tokens"], details["finish"], details["segments"]) == (len(text.split()), "stop", [])
     assert details["words"][-1]["end_s"] == pytest.approx(50, abs=0.5)
+
+
+async def test_the_halves_of_a_row_that_was_cut_off_get_a_full_pass(server):
+    async with proxy_to(server, "whisper_timed") as proxy:
+        await proxy.stub.ModelInfer(request("whisper_timed", say(50), prefix=THAI))
+    [record] = proxy.ended
+    assert (record.served_windows >= 3, record.short_passes) == (True, 1)
 
 
 async def test_a_cap_that_the_client_sets_is_kept(server):
