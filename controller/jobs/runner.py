@@ -20,7 +20,7 @@ import numpy as np
 
 from controller.audio.reader import SampleReader
 from controller.audio.recording import Recording
-from controller.audio.samples import RATE_HZ, to_seconds
+from controller.audio.samples import RATE_HZ
 from controller.backends.backend import WindowQuery, WindowReply
 from controller.core.request import WINDOW_AUDIO_S, Attributes, Deadline, Outcome, Request
 from controller.jobs.forecast import Forecast, Share, windows_in
@@ -122,9 +122,8 @@ class _Run:
         assert self.handle
         self.handle.revise(language=language)
 
-    async def _save(self, passage: Passage) -> None:
+    async def _save(self, passage: Passage, audio_s: float) -> None:
         assert self.handle and self.handle.weights
-        audio_s = to_seconds(passage.end - passage.start)
         self._unsaved_s -= audio_s
         self.advance(self._sent_until_s - self._unsaved_s)
         await self._runner.store.save(self.id, passage, self.handle.weights, self._done_s)

@@ -102,7 +102,16 @@ class WindowChecker:
             want_language=options.is_timed or options.fixes_language or options.names_language,
             beams=options.beams if can.searches_beams else 1,
         )
-        return self._send(window, query, again=False)
+        return self._send(self.as_first_sent(window), query, again=False)
+
+    def as_first_sent(self, window: Window) -> Window:
+        """With only the pauses that are to be closed up.
+
+        Whisper runs one segment across a closed pause, and only the times of words can part it again.
+        """
+        can = self._capabilities
+        closes = can.short_windows and (can.gives_words or not self._options.is_timed)
+        return window if closes else replace(window, pauses=())
 
     async def check(self, sent: Sent) -> list[Checked]:
         """Return the window's parts in order, each with whole text. There are none if it held no words."""
@@ -121,16 +130,10 @@ class WindowChecker:
 
     def _send(self, window: Window, like: WindowQuery, *, again: bool = True) -> Sent:
         """Only a first try saves on the encoder: a short pass, or a closed pause, may be what went wrong."""
-        if window.pauses and (again or not self._closes_pauses):
+        if again:
             window = replace(window, pauses=())
         query = replace(like, samples=levelled(window.closed_up()), full_pass=again)
         return Sent(window, query, self._submit(query, again=again))
-
-    @property
-    def _closes_pauses(self) -> bool:
-        """Whisper runs one segment across a closed pause, and only the times of words can part it again."""
-        can = self._capabilities
-        return can.short_windows and (can.gives_words or not self._options.is_timed)
 
     async def _settle(self, sent: Sent) -> list[Checked]:
         """Drop invented text, and retry and split until none loops or is cut off."""

@@ -86,7 +86,8 @@ class Checkpoint(NamedTuple):
     """Lets a recording go on where an earlier try stopped."""
 
     passages: Sequence[Passage]  # finished by then, in the order of their starts
-    save: Callable[[Passage], Awaitable[None]]  # called as each window finishes, in any order
+    # Called as each window finishes, in any order, with the seconds of audio that were sent for it.
+    save: Callable[[Passage, float], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -285,14 +286,8 @@ class Transcription:
         if self._reader.finished and len(windows) <= 1 and not self._resumed:  # a clip needs no tasks
             for window in windows:
                 self._handle.route()
-                heard = (
-                    window.closed_up()
-                    if self._handle.dispatcher.capabilities.short_windows
-                    else window.samples
-                )
-                self._handle.seek(
-                    self.duration_s - to_seconds(len(heard))
-                )  # both ends and any pauses are skipped
+                heard = self._checker(window.channel).as_first_sent(window).closed_up()
+                self._handle.seek(self.duration_s - to_seconds(len(heard)))  # the rest is skipped
                 yield await self._passage(self._submit(window))
             return
         beams = self._options.beams if self._reader.finished else self._policy.beams
@@ -378,7 +373,7 @@ class Transcription:
     async def _saved_passage(self, sent: Sent) -> Passage:
         passage = await self._passage(sent)
         if self._save:
-            await self._save(passage)
+            await self._save(passage, sent.query.audio_s)
         return passage
 
     async def _passage(self, sent: Sent) -> Passage:

@@ -1,5 +1,6 @@
 """A backend with short windows is not sent long pauses, and its times are put back around them."""
 
+import asyncio
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 
 from tests.service.test_lost_words import stopping_before
 from tests.support.fake_backend import FULL, FakeBackend
+from tests.support.frontend import collect_ended
+from tests.support.jobs import job_daemon
 from tests.support.served import served
-from tests.support.sounds import listen, noise, say, script, silence, wav
+from tests.support.sounds import listen, noise, say, script, silence, spelling, wav
 from tests.support.tone_model import tone_model
 
 SHORT = replace(FULL, short_windows=True)
@@ -59,8 +62,21 @@ async def test_only_what_the_policy_would_skip_is_closed_up(
 @pytest.mark.parametrize(("response_format", "length_s"), [("json", 6.3), ("srt", 11)])
 async def test_subtitles_keep_their_pauses_where_a_backend_has_no_times_for_words(response_format, length_s):
     async with served(backend := FakeBackend(tone_model(), replace(SHORT, gives_words=False))) as app:
+        collect_ended(app.dispatcher, ended := [])
         await app.transcribe(wav(turns(2, silence(5))), response_format=response_format)
     assert backend.queries[0].audio_s == pytest.approx(length_s, abs=0.05)
+    assert ended[0].audio_s - ended[0].skipped_audio_s == pytest.approx(length_s, abs=0.05)
+
+
+async def test_a_job_counts_each_pause_once(tmp_path):
+    async def respond(query):
+        reply = tone_model()(query)
+        return await asyncio.Future() if reply.text.endswith(spelling(143)) else reply
+
+    async with job_daemon(tmp_path, FakeBackend(respond, SHORT), audio={"window": "30s"}) as client:
+        job_id = await client.submit(wav(turns(24, silence(2))), language="en")
+        job = await client.until(job_id, lambda job: job["progress"] > 0.75)
+    assert job["progress"] == pytest.approx(18 * 5 / 118, abs=0.01)  # the last window has six turns
 
 
 async def test_speech_that_is_lost_after_a_pause_is_found_and_gets_a_full_pass():
