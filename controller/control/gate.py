@@ -1,20 +1,18 @@
 """Gate: one cheap answer, hold or replan.
 
-It opens at a regime's edge, and in the middle of one when an objective is at risk or predictions have
-gone wrong. Trouble that lasts is not news, so after each replan the pause is as long as the trouble has
-lasted, up to a bound. Under an order that ignores deadlines, the first tight request to queue cuts it short.
+It opens at a regime's edge, and in the middle of one when an objective is at risk. Trouble that lasts is
+not news, so after each replan the pause is as long as the trouble has lasted, up to a plan's life. Under an
+order that ignores deadlines, the first tight request to queue cuts it short.
 """
 
 import math
 
-from controller.control.observe import Observation
+from controller.control.observe import RISKY_SHARE, Observation
 from controller.control.regimes import Cause, Trigger
 from controller.core.orders import OrderName
 from controller.core.settings import Settings
 
-_RISKY_BACKLOG = 0.25  # of the tightest objective's time, which is also the shortest pause
-_LONGEST_PAUSE_S = 10.0
-_WRONG_PREDICTION = 0.2
+PLAN_LIFE_S = 10.0  # after its snapshot
 
 
 class Gate:
@@ -22,8 +20,8 @@ class Gate:
         self._objectives = settings.objectives
         self._tightest = min(settings.objectives, key=lambda objective: objective.within_s)
         self._sensitivity = settings.gate_sensitivity
-        # A loose objective must not blind the gate.
-        self._risky_s = _RISKY_BACKLOG * min(self._tightest.within_s, _LONGEST_PAUSE_S) / self._sensitivity
+        # It is also the shortest pause. A loose objective must not blind the gate.
+        self._risky_s = RISKY_SHARE * min(self._tightest.within_s, PLAN_LIFE_S) / self._sensitivity
         self._trouble_since_s = math.inf
         self._paused_until_s = -math.inf
         self._regime = self._tight_requests = 0  # when it last opened
@@ -42,7 +40,7 @@ class Gate:
         else:
             self._trouble_since_s = math.inf
             return None
-        self._paused_until_s = now + min(_LONGEST_PAUSE_S, max(self._risky_s, now - self._trouble_since_s))
+        self._paused_until_s = now + min(PLAN_LIFE_S, max(self._risky_s, now - self._trouble_since_s))
         self._regime, self._tight_requests = seen.regime, seen.tight_requests
         return reason
 
@@ -55,8 +53,4 @@ class Gate:
         for objective in self._objectives:
             if seen.slow_shares[objective.name] * self._sensitivity > objective.allowed_miss_share:
                 return Trigger(Cause.OBJECTIVE_AT_RISK, f"objective {objective.name!r} is at risk")
-        if abs(seen.prediction_error) * self._sensitivity > _WRONG_PREDICTION:
-            return Trigger(
-                Cause.PREDICTION_ERROR, f"latency is {seen.prediction_error:+.0%} off its prediction"
-            )
         return None

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from controller.control.gate import Gate
+from controller.control.gate import PLAN_LIFE_S, Gate
 from controller.control.observe import Observation, Observer
 from controller.control.plan import USUAL, Choice, Plan, Score, Snapshot, plan, take_snapshot
 from controller.control.regimes import Cause, Trigger
@@ -21,10 +21,8 @@ from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 
 POLL_S = 0.1
-_DECISIONS_KEPT, _SWITCHES_KEPT = 200, 50
-_STALE_AFTER_S = 10.0
-# A clear gain is this share of the score of the order in force, and at least this much.
-_GAIN_SHARE = _LEAST_GAIN = 0.2
+_DECISIONS_KEPT = 200
+_CLEAR_GAIN = 0.2  # a share of the score of the order in force, or of 1 if that is less
 _SHARE_LEFT_TO_LEAVE = 0.4
 _PLAN_PER_WINDOW_S = 100e-6  # a modelled delay keeps simulations repeatable
 
@@ -74,7 +72,7 @@ class ControlLoop:
         self.arrived, self.ended = self.observer.arrived, self.observer.ended
         self.decisions: deque[Decision] = deque(maxlen=_DECISIONS_KEPT)
         self.switches: Counter[tuple[OrderName, Cause]] = Counter()  # by the order switched to, and why
-        self.last_switches: deque[Decision] = deque(maxlen=_SWITCHES_KEPT)  # decisions to hold crowd them out
+        self.last_switches: deque[Decision] = deque(maxlen=_DECISIONS_KEPT)  # or holds would crowd them out
         self._scheduler = scheduler
         self._gate = Gate(settings)
         self._order = scheduler.order
@@ -115,7 +113,7 @@ class ControlLoop:
         on_time = plan.on_time if plan else {}
         if not scores:
             after, reason = before, "the plan failed, and was dropped"
-        elif outdated or now - asked_s > _STALE_AFTER_S:
+        elif outdated or now - asked_s > PLAN_LIFE_S:
             after, reason = before, "the plan was stale, and was dropped"
         else:
             after, reason = choose(before, scores, on_time)
@@ -149,14 +147,14 @@ def choose(
         # Forecasts are rough, and the other orders know nothing of the objectives. So any other choice
         # must keep showing a great gain.
         best = min(scores, key=scores.__getitem__)
-        if scores[best].violation > _SHARE_LEFT_TO_LEAVE * usual.violation - _LEAST_GAIN:
+        if scores[best].violation > _SHARE_LEFT_TO_LEAVE * usual.violation - _CLEAR_GAIN:
             return USUAL, f"nothing is clearly better than {USUAL}"
         return best, gain_in_words(best, USUAL, 0)
     held = scores[current]
     for part in range(len(held)):
         rivals = [choice for choice in scores if all(scores[choice][p] <= held[p] for p in range(part))]
         best = min(rivals, key=lambda choice: scores[choice][part:])
-        if held[part] - scores[best][part] > max(_LEAST_GAIN, _GAIN_SHARE * held[part]):
+        if held[part] - scores[best][part] > _CLEAR_GAIN * max(1, held[part]):
             return best, gain_in_words(best, current, part)
     return current, f"nothing is clearly better than {current}"
 

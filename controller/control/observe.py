@@ -10,9 +10,9 @@ from controller.core.request import Outcome, Request
 from controller.core.scheduler import Scheduler
 from controller.core.slo import Objective
 
-_ARRIVALS_KEPT = 1000
+MOST_REPLAYED = 600  # windows of the newest that wait, and as many of the forecast. It bounds a plan's time.
+RISKY_SHARE = 0.5  # of an objective's time
 _WAITING_COUNTED = 32
-_SLOW_SHARE_OF_ALLOWANCE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class _Tail:
 
     def is_slow(self, request: Request, now: float) -> bool:
         allowance_s = self.objective.allowance_s(request.audio_s)
-        return now - request.arrived_s > _SLOW_SHARE_OF_ALLOWANCE * allowance_s
+        return now - request.arrived_s > RISKY_SHARE * allowance_s
 
     def ended(self, request: Request) -> None:
         slow = self.is_slow(request, request.ended_s)
@@ -65,7 +65,7 @@ class Observer:
     def __init__(self, scheduler: Scheduler, now: float) -> None:
         settings = scheduler.settings
         self.regimes = Regimes(settings.gate_sensitivity, now)
-        self.arrivals: deque[Request] = deque(maxlen=_ARRIVALS_KEPT)
+        self.arrivals: deque[Request] = deque(maxlen=MOST_REPLAYED)
         self._scheduler = scheduler
         self.reconfigure()
 

@@ -19,7 +19,8 @@ from typing import NamedTuple
 import numpy as np
 
 from controller.control.forecast import forecast
-from controller.control.observe import Observer
+from controller.control.gate import PLAN_LIFE_S
+from controller.control.observe import MOST_REPLAYED, Observer
 from controller.core.cost.latency import LatencyModel, ServiceRate
 from controller.core.deadlines import Deadlines
 from controller.core.fill import Bids, Fill, price
@@ -31,9 +32,7 @@ from controller.core.settings import Settings
 from controller.core.slo import Objective
 from controller.simulation.driver import Arrival
 
-_MOST_WINDOWS = 600  # of the newest that wait, and as many of the forecast. It bounds a plan's time.
 _HORIZON = 3.0  # in the time of the loosest objective that is at stake
-_ALWAYS_AT_STAKE_S = 60.0
 
 
 class Choice(NamedTuple):
@@ -89,7 +88,6 @@ class Plan:
 
 
 def take_snapshot(scheduler: Scheduler, observer: Observer, now: float) -> Snapshot:
-    kappa_of = scheduler.kappas.of
     return Snapshot(
         now=now,
         settings=scheduler.settings,
@@ -108,7 +106,7 @@ def take_snapshot(scheduler: Scheduler, observer: Observer, now: float) -> Snaps
         deadlines=pickle.dumps(scheduler.deadlines),
         waiting=list(_newest_waiting(scheduler))[::-1],
         arrivals=[
-            Arrival(r.arrived_s, r.audio_s, r.attributes, kappa_of(r.attributes.language, r.attributes.task))
+            Arrival(r.arrived_s, r.audio_s, r.attributes, scheduler.kappas.charged_per_s(r.attributes))
             for r in sorted(observer.arrivals, key=lambda request: request.arrived_s)
         ],
         horizon_s=_horizon_s(scheduler),
@@ -119,7 +117,7 @@ def take_snapshot(scheduler: Scheduler, observer: Observer, now: float) -> Snaps
 def _horizon_s(scheduler: Scheduler) -> float:
     """An objective of hours is no reason to look that far ahead, until the backlog threatens it."""
     times_s = [objective.within_s for objective in scheduler.settings.objectives]
-    at_stake_s = max(_ALWAYS_AT_STAKE_S, _HORIZON * scheduler.backlog_s)
+    at_stake_s = _HORIZON * max(PLAN_LIFE_S, scheduler.backlog_s)
     return _HORIZON * max((time_s for time_s in times_s if time_s <= at_stake_s), default=at_stake_s)
 
 
@@ -127,12 +125,12 @@ _SIZE = ("serial", "due_s", "deadlines", "max_wait_s", "is_background", "tokens"
 
 
 def _newest_waiting(scheduler: Scheduler) -> Iterator[tuple[Request, float]]:
-    windows_left = _MOST_WINDOWS
-    for request in scheduler.queue.newest(_MOST_WINDOWS):
+    windows_left = MOST_REPLAYED
+    for request in scheduler.queue.newest(MOST_REPLAYED):
         size = {name: getattr(request, name) for name in _SIZE}
         bare = Request(request.arrived_s, request.audio_s, request.attributes, **size)
-        if bare.windows_left > _MOST_WINDOWS:  # a day's recording is no reason to replay a day
-            bare.tokens, bare.windows_left = _MOST_WINDOWS * bare.window_tokens, _MOST_WINDOWS
+        if bare.windows_left > MOST_REPLAYED:  # a day's recording is no reason to replay a day
+            bare.tokens, bare.windows_left = MOST_REPLAYED * bare.window_tokens, MOST_REPLAYED
         yield bare, scheduler.queue.waiting_since_s[request]
         if (windows_left := windows_left - bare.windows_left) <= 0:
             return
@@ -203,7 +201,7 @@ class _Future:
             snapshot.settings.set_waits(request)
             request.is_background = request.within_s > snapshot.settings.max_wait_s
             request.size_at(arrival.tokens_per_s)
-            if (windows := windows + request.windows_left) > _MOST_WINDOWS:
+            if (windows := windows + request.windows_left) > MOST_REPLAYED:
                 return
             yield request
 

@@ -22,7 +22,6 @@ class Cause(StrEnum):
     CLIPS_SHORTER = "clips_shorter"
     BACKLOG = "backlog"
     OBJECTIVE_AT_RISK = "objective_at_risk"
-    PREDICTION_ERROR = "prediction_error"
     POLICY = "policy"
 
 
@@ -33,9 +32,7 @@ class Trigger(NamedTuple):
 
 _THRESHOLD = 9.0
 _LOG_2 = math.log(2)
-_LEAST_SPREAD = 0.35  # of log durations; clips that are all alike must not make every small change a regime
 _MOST_SIGMAS = 3.0  # so that one long file is not a regime
-_DURATIONS_TO_COMPARE = 10
 _FINDINGS = (
     Trigger(Cause.RATE_ROSE, "arrival rate rose"),
     Trigger(Cause.RATE_FELL, "arrival rate fell"),
@@ -107,12 +104,14 @@ class Regimes:
         return _LOG_2 - (arrivals + doubt) * gap_share, max(0.0, arrivals - doubt) * gap_share / 2 - _LOG_2
 
     def _duration_ratios(self, log_audio: float) -> tuple[float, float]:
-        """For log-normal durations."""
+        """For log-normal durations. A young regime's spread gets the benefit of the doubt, too."""
         regime = self.current
-        if regime.arrivals < _DURATIONS_TO_COMPARE:
+        if not regime.arrivals:
             return 0.0, 0.0
         mean = regime.log_sum / regime.arrivals
-        spread = math.sqrt(max(_LEAST_SPREAD**2, regime.log_square_sum / regime.arrivals - mean * mean))
+        # Never under half the change that is sought, or among like clips every small one would be a regime.
+        variance = max((_LOG_2 / 2) ** 2, regime.log_square_sum / regime.arrivals - mean * mean)
+        spread = math.sqrt(variance) * (1 + 1 / math.sqrt(regime.arrivals))
         sigmas = max(-_MOST_SIGMAS, min(_MOST_SIGMAS, (log_audio - mean) / spread))
         shift = _LOG_2 / spread
         return shift * (sigmas - shift / 2), shift * (-sigmas - shift / 2)

@@ -2,6 +2,7 @@
 
 An objective at the median needs only half of its traffic, and trying to give it all would make it an
 objective for all. So one below P90 gives its deadline only to the cheapest requests, with a margin.
+Tightness is relative to the objectives that have traffic, so one that nothing matches demotes no other.
 This runs under every order, so that a switch to `deadline` finds its history ready.
 """
 
@@ -119,30 +120,41 @@ def _strata(ranked: Sequence[tuple[float, float, float]]) -> Iterator[ExpectedWi
 class Deadlines:
     def __init__(self, objectives: Iterable[Objective]) -> None:
         self.loads = sorted(map(ObjectiveLoad, objectives), key=lambda each: each.objective.within_s)
-        least_s = min(each.window_allowance_s for each in self.loads)
-        self._tight = [each for each in self.loads if each.window_allowance_s < _TIGHT_RATIO * least_s]
+        self.tight_below_s = _TIGHT_RATIO * min(each.window_allowance_s for each in self.loads)
 
     def assign(self, request: Request) -> None:
         """Set the request's deadlines. Call again whenever its length or attributes are corrected."""
         if request.due_s is not None:
             request.deadlines = (Deadline(request.due_s, tight=False),)
             return
+        is_arriving, taken = request.deadlines is None, [each for each in self.loads if each.takes(request)]
+        if is_arriving and taken and not request.is_background:
+            self.tight_below_s = _TIGHT_RATIO * min(
+                each.window_allowance_s for each in self.loads if each.is_expected(request.arrived_s)
+            )
         deadlines = [
             Deadline(
                 request.arrived_s + each.objective.allowance_s(request.audio_s),
-                each in self._tight,
+                each.window_allowance_s < self.tight_below_s,
                 each.objective.allowed_miss_share,
+                each.window_allowance_s,
             )
-            for each in self.loads
-            if each.takes(request)
+            for each in taken
         ]
         if request.client_deadline_s < math.inf:
             deadlines.append(Deadline(request.client_deadline_s, tight=False))
         request.deadlines = tuple(sorted(deadlines))
 
+    def rejudge(self, request: Request) -> None:
+        """Say again which of its deadlines are tight, after `tight_below_s` has moved."""
+        request.deadlines = request.deadlines and tuple(
+            each._replace(tight=each.window_allowance_s < self.tight_below_s) for each in request.deadlines
+        )
+
     def tight_demand(self, now: float) -> tuple[float, float]:
         """Windows and tokens a second that arrive with the tightest deadline."""
-        windows, tokens = zip(*(each.demand(now) for each in self._tight), strict=True)
+        demands = (each.demand(now) for each in self.loads if each.window_allowance_s < self.tight_below_s)
+        windows, tokens = zip(*demands, strict=True)
         return sum(windows), sum(tokens)
 
     def expected(self, now: float) -> list[ExpectedWindow]:

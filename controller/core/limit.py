@@ -9,10 +9,11 @@ its samples, so the limit reaches only a few times past them.
 Entering overload, the reach grows with each fit. Leaving it, nothing changes, because the fit keeps samples
 of every concurrency. The objectives have no say here: see fill.py.
 
-A limit that is never left would never be found wrong. So, ever more rarely, a few windows probe: below it if
-the gain of a batch is in doubt, and otherwise past the knee, whatever the price.
+A limit that is never left would never be found wrong. So, ever more rarely, a few windows probe: past a hard
+knee, whatever the price, or else below the limit, if the gain of a batch is in doubt.
 """
 
+import math
 from bisect import bisect_left
 
 from controller.core.cost.fit import Fit
@@ -31,6 +32,10 @@ def limit_for(model: LatencyModel, mean_tokens: float, fitted_up_to: float) -> i
     knee = 1 + bisect_left(
         range(1, MAX_LIMIT), enough_per_s, key=lambda it: model.windows_per_s(it, mean_tokens)
     )
+    if model.knee == math.inf:
+        # Chance delays look like stalls, for more windows start during a slow one. So a fit can see no gain
+        # in a batch that has much, and a limit of 2 would then never show it to be wrong.
+        knee = max(knee, STARTING_LIMIT)
     return min(round(KNEE_MARGIN * knee + 1), reach(fitted_up_to), MAX_LIMIT)
 
 
@@ -48,4 +53,5 @@ def is_probe(answered: int) -> bool:
 
 def is_batch_gain_in_doubt(fit: Fit, mean_tokens: float) -> bool:
     """Little of a window's time is then shared, so running a few alone loses little."""
-    return fit.model.shared_s(mean_tokens) < _DOUBT_SIGMAS * fit.shared_error_s(mean_tokens)
+    is_small = fit.model.shared_s(mean_tokens) < _DOUBT_SIGMAS * fit.shared_error_s(mean_tokens)
+    return is_small and fit.model.knee == math.inf

@@ -49,6 +49,11 @@ class Occupancy:
         holding = self._tenants.get(request.attributes.tenant)
         return holding is not None and request in holding.by_class[request.attributes.request_class]
 
+    def __iter__(self) -> Iterator[Request]:
+        for holding in self._tenants.values():
+            for requests in holding.by_class.values():
+                yield from requests
+
     def has_room(self, request: Request) -> bool:
         is_servable = request.is_background or self.foreground_requests < self.servable
         return is_servable and self._policy_allows(request.audio_s)

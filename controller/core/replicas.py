@@ -24,7 +24,7 @@ from controller.core.settings import Settings
 _FITS_PER_TURNOVER = 4  # of the recent samples
 _SIZE_MEMORY_WINDOWS, _CONCURRENCY_MEMORY_WINDOWS = 100, 20
 _LOADED_SHARE = 0.85  # of its capacity
-_FIRST_WINDOWS = 2
+_FIRST_WINDOWS = 4
 _SHARE_OF_TIMEOUT = 0.05  # an answer that took this much of it earns one more slot
 _READINGS_FOR_A_KNEE = 3
 _STALL_LATENCIES, _LEAST_STALL_S = 10.0, 5.0
@@ -224,12 +224,12 @@ class Replica:
             self._meter.start_interval_s = self.model.start_interval_s
             self._meter.start(window, now)
 
-    def finish(self, window: Window, tokens: int | None, now: float) -> bool:
+    def finish(self, window: Window, tokens: int | None, now: float, usual_tokens: float = 0.0) -> bool:
         """Free the window's slot, and learn from it unless `tokens` is None. True if a refit is due."""
         del self.running[window]
         if self._meter is None:
             return False
-        sample = self._meter.stop(window, tokens or 0, now)
+        sample = self._meter.stop(window, tokens or 0, usual_tokens, now)
         if tokens is None:
             self._silent_before_idle_s = now - self._silent_since_s
             return False
@@ -275,9 +275,12 @@ class Replica:
         self._since_fit = 0
         stated = math.inf if self._runs_more_than_stated else self._stated_knee
         # Windows that run nearly alone say little of capacity, and must not undo what a full engine showed.
+        present = min(
+            self.mean_concurrency, len(self.running) + 1 + self.others
+        )  # the mean lags a burst's end
         lately, most = (
             self._full_model.windows_per_s(min(concurrency, self._learned_limit), self.mean_tokens)
-            for concurrency in (self.mean_concurrency, self._busiest)
+            for concurrency in (present, self._busiest)
         )
         self._busiest = max(self._busiest, self.mean_concurrency)
         is_calm = lately < _LOADED_SHARE * most
@@ -286,6 +289,7 @@ class Replica:
             self.samples.all,
             knee,
             self.model if is_calm else None,
+            last=self.model,
             least_knee=self._most_counted,
             knee_is_certain=self._counted_knee < math.inf,
         )
@@ -320,7 +324,7 @@ class Replica:
         is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
         self._is_probed = settings.learning and self._fit is not None and is_probe(self._answered)
         if self._fit and self._is_probed and is_batch_gain_in_doubt(self._fit, self.mean_tokens):
-            whole = min(whole, _FIRST_WINDOWS)
+            whole = min(whole, _FIRST_WINDOWS // 2)
         # Half is ours however much others send, so that they cannot starve us.
         limit = settings.in_flight or max(math.ceil(whole / 2), round(whole - self.others))
         if not settings.observing and breaker.cap > 2 * limit:

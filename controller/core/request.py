@@ -47,8 +47,9 @@ class Attributes:
 
 class Deadline(NamedTuple):
     at_s: float
-    tight: bool  # it comes from the policy's tightest objective
-    allowed_miss_share: float = 0.0  # of that objective
+    tight: bool  # it comes from one of the tightest objectives that have traffic
+    allowed_miss_share: float = 0.0  # of its objective
+    window_allowance_s: float = math.inf  # the same, by which tightness is judged
 
 
 @dataclass(slots=True, eq=False)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 
 from controller.core.admission import Admission
 from controller.core.cost.kappa import KappaKey, Kappas
@@ -47,6 +48,7 @@ class Scheduler:
         self.fill = Fill.NORMAL
         self._prices = Prices()
         self._learns = learns
+        self._tight_below_s = self.deadlines.tight_below_s  # by which the open requests were judged
         self._sized_with: dict[KappaKey, float] = {}
 
     @property
@@ -134,7 +136,7 @@ class Scheduler:
         """
         replica = self.replicas[window.replica]
         self.pool.release(window, succeeded=tokens is not None)
-        if replica.finish(window, tokens, now):
+        if replica.finish(window, tokens, now, self.kappas.usual_tokens(window.audio_s)):
             replica.refit()
             self._follow_fill([replica], now)
         if self._learns and self.settings.learning and tokens is not None and whole and window.audio_s > 0:
@@ -165,6 +167,7 @@ class Scheduler:
         for replica in self.replicas:
             replica.reconfigure(settings)
         self.queue.reconfigure(settings, now)
+        self._follow_tightness(now)
         self.switch(self.order, now)
         self.admission.reconfigure(settings, now)
 
@@ -181,6 +184,7 @@ class Scheduler:
     def update_service_rate(self) -> None:
         """Call when a replica has come, gone or been given a new profile."""
         self.pool.service_rate = service_rate_of(self.replicas)
+        self.kappas.audio_share = fmean([each.model.audio_share for each in self.replicas] or [0.0])
         self.admission.follow_capacity()
 
     @property
@@ -212,7 +216,15 @@ class Scheduler:
         self.kappas.size(request)
         if request.deadlines is None:
             self.deadlines.assign(request)
+            self._follow_tightness(now)
         self.queue.add(request, now)
+
+    def _follow_tightness(self, now: float) -> None:
+        if self._tight_below_s != self.deadlines.tight_below_s:
+            self._tight_below_s = self.deadlines.tight_below_s
+            for request in self.admission.occupancy:
+                self.deadlines.rejudge(request)
+            self.queue.reorder(self.order, now)
 
     def _follow_kappa(self, key: KappaKey, now: float) -> None:
         kappa = self.kappas.of(*key)

@@ -49,6 +49,7 @@ class _Replica(_Stored):
     # Version 1 lacks these. It has a `ceiling`, which now follows from the times.
     starts_one_a_step: bool = False
     fitted_up_to: Annotated[float, Field(ge=1, le=1e6)] = 1.0
+    audio_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @classmethod
     def of(cls, profile: ReplicaProfile) -> "_Replica":
@@ -59,7 +60,7 @@ class _Replica(_Stored):
 
     def profile(self) -> ReplicaProfile:
         times_s = (self.fixed_s, self.per_token_s, self.crowding_s, self.stall_s)
-        model = LatencyModel(*times_s, self.knee or math.inf, self.starts_one_a_step)
+        model = LatencyModel(*times_s, self.knee or math.inf, self.starts_one_a_step, self.audio_share)
         return ReplicaProfile(model, self.limit, self.mean_tokens, self.fitted_up_to)
 
 

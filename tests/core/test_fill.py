@@ -175,13 +175,30 @@ def test_a_request_that_is_held_back_does_not_keep_a_command_from_the_room_kept_
     [
         replace(NIGHTLY, within_s=0.5, per_audio_second_s=1.0),
         Objective("unused", 95, 0.7, match=Match(tenant="x")),
+        Objective("unused", 95, 0.1, match=Match(tenant="x")),
     ],
-    ids=["grows with the audio", "is a little tighter"],
+    ids=["grows with the audio", "is a little tighter", "is far tighter, and has no traffic"],
 )
 def test_commands_stay_the_tight_work_beside_an_objective_that(other):
     scheduler = night(objectives=(COMMANDS, other))
     assert arrive(scheduler, 2, request_class="command").is_tight
     assert not arrive(scheduler, 600, request_class="batch").is_tight
+
+
+def test_waiting_work_stops_being_tight_when_tighter_work_comes():
+    scheduler = night(objectives=(COMMANDS, replace(NIGHTLY, within_s=60)))
+    recording = arrive(scheduler, 600, request_class="batch")
+    assert recording.is_tight
+    command = arrive(scheduler, 2, request_class="command")
+    assert not recording.is_tight
+    assert scheduler.dispatch(0)[0].request is command
+
+
+def test_a_reload_judges_the_tightness_of_waiting_work_again():
+    scheduler = night(objectives=(NIGHTLY,))
+    recording = arrive(scheduler, 600, request_class="batch")
+    scheduler.reconfigure(replace(scheduler.settings, objectives=(COMMANDS, NIGHTLY)), 0)
+    assert not recording.is_tight
 
 
 def test_an_overdue_recording_goes_after_later_requests_that_have_no_objective():

@@ -13,11 +13,11 @@ from controller.core.cost.latency import LatencyModel, LatencySample
 from controller.core.limit import STARTING_LIMIT
 from controller.core.orders import OrderName
 from controller.core.replicas import ReplicaProfile
-from controller.core.request import Outcome
+from controller.core.request import Attributes, Outcome, Request
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Goal, Settings
 from controller.core.slo import Match, Objective
-from controller.simulation.driver import Simulation
+from controller.simulation.driver import Arrival, Simulation
 from controller.simulation.engines import BatchingModel, SlotsModel
 
 SETTINGS = Settings(pinned_order=OrderName.FCFS, goal=Goal.THROUGHPUT, max_wait_s=1e9)
@@ -67,6 +67,23 @@ def test_light_load_shows_the_fixed_and_per_token_seconds():
 def test_it_stops_at_a_soft_knee(warm_up):
     narrow = BatchingModel(step_s=0.0005, step_per_window_s=0.001, start_s=0.08)
     assert 2 <= limit_after(simulation_of(narrow, [*warm_up, (1500, 20)]), 150) <= 20  # 12 give 99.5%
+
+
+@pytest.mark.parametrize("per_audio_second_s", [0.0, 0.03])
+def test_it_learns_whether_the_encoders_time_grows_with_the_audio(per_audio_second_s):
+    rng, kappas = random.Random(0), {"en": 3.0, "hi": 12.0}
+    arrivals = [
+        Arrival(float(at_s), rng.uniform(1, 30), Attributes(language=language), kappas[language])
+        for at_s, language in enumerate(rng.choices(list(kappas), k=300))
+    ]
+    scheduler = Scheduler(SETTINGS)
+    engine = SlotsModel(8, 0.05, 0.004, per_audio_second_s=per_audio_second_s)
+    Simulation(scheduler, [engine.start(rng)], arrivals).run()
+    for language, kappa in kappas.items():
+        for audio_s in (2, 25):
+            scheduler.kappas.size(request := Request(0, audio_s, Attributes(language=language)))
+            true_s = 0.05 + audio_s * (0.004 * kappa + per_audio_second_s)
+            assert scheduler.service_rate.service_s(request.tokens) == pytest.approx(true_s, rel=0.2)
 
 
 def test_a_limit_that_is_not_in_use_stays_near_what_has_been_tried():
@@ -216,3 +233,18 @@ def test_turning_learning_off_ends_a_probe():
         assert now < 30
     simulation.scheduler.reconfigure(replace(SETTINGS, learning=False), now)
     assert replica.limit == replica.settled_limit
+
+
+def test_an_engine_with_slots_is_never_probed_below_them():
+    simulation = simulation_of(SlotsModel(8, 0.6, 0.0), [(300, 20)])
+    (replica,) = simulation.scheduler.replicas
+    replica.state_knee(8)
+    for tenth in range(200):
+        simulation.run(tenth / 10)
+        assert replica.limit >= 8
+
+
+def test_no_fit_promises_more_throughput_from_a_lone_window_than_from_a_batch():
+    crowded_only = [LatencySample(0.015 * starts, 20, 12, 12, 12, 20, starts) for starts in range(6, 18)]
+    model = fit_latency(crowded_only).model
+    assert model.windows_per_s(1, 20) <= model.windows_per_s(12, 20) * (1 + 1e-9)

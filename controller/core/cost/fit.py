@@ -30,12 +30,17 @@ _ENOUGH_EVIDENCE = 10.0  # for a knee to be believed
 # Or at once if it is far below the concurrency and fits far better. Windows in one line share all their
 # luck, so that test would need dozens of them, and the limit would be growing meanwhile.
 _PLAIN_KNEE_SHARE, _PLAIN_ERROR_RATIO = 0.2, 1.5
+_MODEL_ERROR = 0.03  # no engine follows the model more closely, so a few windows that do prove nothing
 _STATED_KNEE_BENEFIT = 1.15  # of the doubt: the wait behind windows of mixed lengths is hard to predict
 _KNEE_GRID = tuple(sorted({round(2 ** (power / 5)) for power in range(51)}))
+_AUDIO_SHARES = (0.0, 0.25, 0.5, 0.75, 0.9)
 _LEAST_FIXED_S = 1e-4  # so that no prediction is zero
 _SPEED_CHANGE = 0.3  # mean log error that means the engine itself has changed
 _SPEED_SAMPLES = 8
 _ERROR = attrgetter("error")
+# Takes (a − p, b − h, h, p) to (a, b, h, p). A window costs its neighbours no more than it takes alone, or a
+# poor fit could promise most throughput at a concurrency of 1, and hold the limit there.
+_FROM_SHARED = np.array([[1.0, 0, 0, 1], [0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
 
 
 class Fit(NamedTuple):
@@ -57,8 +62,8 @@ def relative_design(
     samples: NDArray[np.float64], knees: Sequence[float], starts_one_a_step: bool, *, counted: bool = True
 ) -> NDArray[np.float64]:
     """For each knee, the matrix whose product with (a, b, h, p) is predicted over measured latency."""
-    latency_s, tokens, at_start, at_end, _, neighbour_tokens, starts, unstarted, unstarted_at_end = samples.T
-    in_flight = samples.T[2:5]
+    latency_s, tokens, at_start, at_end, _, neighbour_tokens, starts = samples.T[:7]
+    in_flight, (unstarted, unstarted_at_end) = samples.T[2:5], samples.T[7:9]
     started = (
         np.maximum(1.0, started_one_a_step(in_flight, neighbour_tokens)) if starts_one_a_step else in_flight
     )
@@ -98,9 +103,13 @@ class _Candidate(NamedTuple):
         return 2 * self.independent_samples * math.log(error_ratio)
 
 
-def _solve(design: NDArray[np.float64], knee: float, starts_one_a_step: bool) -> _Candidate:
-    times_s, error = nnls(design, np.ones(len(design)), maxiter=200)
-    return _Candidate(max(error, 1e-6), knee, starts_one_a_step, times_s, design)
+def _solve(
+    design: NDArray[np.float64], knee: float, starts_one_a_step: bool, *, stalls: bool = True
+) -> _Candidate:
+    basis = _FROM_SHARED if stalls else _FROM_SHARED[:, :3]
+    parts_s, error = nnls(design @ basis, np.ones(len(design)), maxiter=200)
+    error = math.hypot(error, _MODEL_ERROR * math.sqrt(len(design)))
+    return _Candidate(error, knee, starts_one_a_step, basis @ parts_s, design)
 
 
 def _candidates(
@@ -115,22 +124,42 @@ def fit_latency(
     stated_knee: float = math.inf,
     before: LatencyModel | None = None,
     *,
+    last: LatencyModel | None = None,
     least_knee: int = 1,
     knee_is_certain: bool = False,
 ) -> Fit | None:
     """It takes evidence to leave the stated knee, or the shape of the model `before`. None if it fails."""
     table = np.fromiter(chain(*samples), np.float64).reshape(len(samples), -1)
     try:
+        audio_share = _audio_share(table, last or LatencyModel())
+        table = _with_audio(table, audio_share)
         knee = stated_knee if knee_is_certain else _knee(table, stated_knee, before)
         knee = max(knee, least_knee)
-        return _fit(table, knee, before.starts_one_a_step if before else knee == math.inf)
+        return _fit(table, knee, before.starts_one_a_step if before else knee == math.inf, audio_share)
     except (RuntimeError, ValueError):
         return None
 
 
-def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool) -> Fit:
+def _with_audio(table: NDArray[np.float64], share: float) -> NDArray[np.float64]:
+    table = table.copy()
+    table[:, 1] += share * table[:, -1]
+    return table
+
+
+def _audio_share(table: NDArray[np.float64], last: LatencyModel) -> float:
+    """It takes evidence to leave the last one."""
+    fits = {
+        share: _candidates(_with_audio(table, share), [last.knee], last.starts_one_a_step, counted=False)[0]
+        for share in {last.audio_share, *_AUDIO_SHARES}
+    }
+    share, best = min(fits.items(), key=lambda each: each[1].error)
+    is_proven = best.evidence(fits[last.audio_share].error / best.error) > _ENOUGH_EVIDENCE
+    return share if is_proven else last.audio_share
+
+
+def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool, audio_share: float) -> Fit:
     (stalling,) = _candidates(table, [knee], False, counted=False)
-    best = _solve(stalling.design * [1, 1, 1, 0], knee, False)
+    best = _solve(stalling.design, knee, False, stalls=False)
     if knee == math.inf or stalling.evidence(best.error / stalling.error) > _ENOUGH_EVIDENCE:
         kinds = (presumed_one_a_step, not presumed_one_a_step)
         presumed, other = (_candidates(table, [knee], kind, counted=True)[0] for kind in kinds)
@@ -139,7 +168,7 @@ def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool) -> 
         is_refuted = is_tested and other.evidence(presumed.error / other.error) > _ENOUGH_EVIDENCE
         best = other if is_refuted else presumed
     a, b, h, p = best.times_s.tolist()
-    model = LatencyModel(max(a, _LEAST_FIXED_S), b, h, p, best.knee, best.starts_one_a_step)
+    model = LatencyModel(max(a, _LEAST_FIXED_S), b, h, p, best.knee, best.starts_one_a_step, audio_share)
     design = best.design if p else stalling.design
     gram = design.T @ design
     gram += np.diag(gram.diagonal() * 1e-9 + 1e-9)  # at one concurrency the columns are collinear
@@ -175,7 +204,7 @@ def _knee(table: NDArray[np.float64], stated_knee: float, before: LatencyModel |
 
 def _error_ratio_of_waiting(table: NDArray[np.float64], knee: float) -> float:
     """The error if windows past the knee wait their turn, over the error if they run at once."""
-    _, _, at_start, at_end, _, _, starts, _, _ = table.T
+    _, _, at_start, at_end, _, _, starts, *_ = table.T
     ended_meanwhile = at_start + starts - at_end
     # Of two sent together, the smaller can reach the engine first. That is no sign of a second slot.
     waiting = table[ended_meanwhile >= at_start - knee]

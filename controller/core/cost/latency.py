@@ -11,6 +11,9 @@ runs no more windows, and the rest queue inside it. Blocking instances are the c
 
 An engine that starts only one window in a step cannot run more than m + 1, since that is how many steps each
 stays. That knee moves with the lengths, and is rounded, because windows end in clumps.
+
+With short windows the encoder's time grows with the audio, however few words it holds. So a share s of n is
+not the window's own tokens, but those usual for its length: n = (1 − s) · tokens + s · κ · seconds.
 """
 
 import math
@@ -23,7 +26,7 @@ from numpy.typing import NDArray
 from controller.core.request import Window
 
 _LEAST_START_INTERVAL_S = 0.005  # or a model with no stalls would never see evidence of any
-_KNEE_SHARPNESS = 6  # as in a simulated batch of mixed lengths
+_KNEE_SHARPNESS = 11  # between a batch of mixed lengths and one of whole windows
 
 Number = TypeVar("Number", float, NDArray[np.float64])
 
@@ -46,6 +49,7 @@ class LatencySample(NamedTuple):
     # Those sent so lately that the engine cannot have started them, as after a burst.
     unstarted_at_start: float = 0.0
     unstarted_at_end: float = 0.0
+    tokens_below_usual: float = 0.0  # for its length of audio
 
     def among(self, others: float, crowding: float) -> "LatencySample":
         """As the engine saw it, with `others` more in flight and `crowding` times as many starting."""
@@ -67,6 +71,7 @@ class LatencyModel:
     stall_s: float = 0.0  # p
     knee: float = math.inf  # K
     starts_one_a_step: bool = False
+    audio_share: float = 0.0  # s
 
     def running(self, concurrency: float, neighbour_tokens: float) -> float:
         if self.starts_one_a_step:
@@ -87,7 +92,8 @@ class LatencyModel:
 
     def explained_s(self, sample: LatencySample) -> float:
         """The latency that it would give a window that has finished, knowing how many others started."""
-        _, tokens, at_start, at_end, mean, neighbour_tokens, starts, unstarted, unstarted_at_end = sample
+        at_start, at_end, mean, neighbour_tokens, starts, unstarted, unstarted_at_end = sample[2:-1]
+        tokens = sample.tokens + self.audio_share * sample.tokens_below_usual
         ahead, behind, running = (self.running(each, neighbour_tokens) for each in (at_start, at_end, mean))
         stalls = max(0.0, starts - max(at_end - behind, unstarted_at_end))
         stalls = min(stalls, tokens + 1) if self.starts_one_a_step else stalls
@@ -154,7 +160,7 @@ class Meter:
         )
         self._unstarted += 1
 
-    def stop(self, window: Window, tokens: float, now: float) -> LatencySample:
+    def stop(self, window: Window, tokens: float, usual_tokens: float, now: float) -> LatencySample:
         self._advance(now)
         start = self._started.pop(window)
         self._turnover_rate -= 1 / (window.tokens + 1)
@@ -177,6 +183,7 @@ class Meter:
             self._starts - start.starts,
             start.unstarted,
             self._unstarted,
+            usual_tokens - tokens,
         )
 
     def _advance(self, now: float) -> None:

@@ -23,7 +23,7 @@ from controller.core.request import Request
 _SPARE_SERVICE = 0.25  # the share of its service that a request is to have in hand
 # Deferring a looser one is a bet that the overload goes on, and pays in proportion to the cost saved. So its
 # predicted wait is multiplied by (costliest / this one's cost) / _EVEN_BET_COST_RATIO, up to _MOST_CAUTION.
-_EVEN_BET_COST_RATIO, _MOST_CAUTION = 3.0, 1.5
+_EVEN_BET_COST_RATIO, _MOST_CAUTION = 2.0, 1.25
 _LEAST_SHARE_LEFT = 0.1
 _URGENT_LATENESS = 1.15  # latency over allowance
 # Triage looks at this many of the most urgent, and is repeated after a third as many turns.
@@ -105,7 +105,7 @@ class DeadlineOrder(Order):
         needed_s = service_rate.service_s(tokens) + (request.windows_left - 1) * service_rate.cost_s(
             1, tokens
         )
-        for at_s, tight, _ in request.deadlines or ():
+        for at_s, tight, _, _ in request.deadlines or ():
             if now <= at_s - needed_s:
                 (self._tight if tight else self._loose).on_time.push(request, at_s - needed_s)
                 return
