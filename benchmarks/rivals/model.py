@@ -58,5 +58,5 @@ def simulate(model: EngineModel, load: Load, knobs: Knobs, *, by_window: bool) -
                 room[pool] -= 1
                 tokens = max(1, round(arrival.tokens_per_s * arrival.audio_s / windows[number]))
                 for _ in range(1 if by_window else windows[number]):
-                    engine.submit(number, tokens, now)
+                    engine.submit(number, tokens, now, arrival.audio_s / windows[number])
     return [request for request, scored in zip(requests, load.workload.scored, strict=True) if scored]

@@ -1,12 +1,13 @@
 """Generated cases: engines, mixes of lengths, loads and policies that nobody chose by hand.
 
-There are 200. Seeds below 100 are for tuning, and the results come from the 100 after FIRST_SEED.
+Seeds below 140 were used for tuning, and the results come from the 100 after FIRST_SEED.
 """
 
 import math
 import random
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from functools import partial
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from controller.simulation.engines import BatchingModel, EngineModel, SlotsModel
 
 KNEE_SHARES = (0.35, 0.6, 1.0, 1.4)  # the hand-set limits that are tried
 ALLOWED_RATIO, ALLOWED_POINTS = 1.15, 0.5  # over the best hand-set choice's misses
+KEPT_SHARE = 0.98  # of the throughput with no daemon
 # The share of capacity, and the number of requests, in each phase after the warm-up.
 LOADS = {
     "steady": ((0.85, 600),),
@@ -40,6 +42,7 @@ class Result(NamedTuple):
     adaptive: Summary
     direct: Summary
     hand_set: Summary
+    hand_set_at_full_throughput: Summary
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -121,20 +124,22 @@ def run_case(seed: int) -> Result:
         for order in OrderName
     ]
     adaptive, direct = (run_trial(case, setup, seed).summary for setup in (ADAPTIVE, DIRECT))
-    return Result(load, adaptive, direct, min(hand_set, key=lambda summary: summary.miss_rate))
+    at_full = [each for each in hand_set if each.throughput_per_s >= KEPT_SHARE * direct.throughput_per_s]
+    best = partial(min, key=lambda summary: summary.miss_rate)
+    return Result(load, adaptive, direct, best(hand_set), best([direct, *at_full]))
 
 
-def is_near_hand_set(result: Result) -> bool:
-    return result.adaptive.miss_rate <= ALLOWED_RATIO * result.hand_set.miss_rate + ALLOWED_POINTS / 100
+def is_near(summary: Summary, hand_set: Summary) -> bool:
+    return summary.miss_rate <= ALLOWED_RATIO * hand_set.miss_rate + ALLOWED_POINTS / 100
 
 
 def measure(options: Namespace) -> Measurement:
     seeds = range(options.first, options.first + options.cases)
     results = list(spread(run_case, [(seed,) for seed in seeds]))
     ours, direct, hand_set = (
-        100 * fmean(getattr(each, setup).miss_rate for each in results) for setup in Result._fields[1:]
+        100 * fmean(getattr(each, setup).miss_rate for each in results) for setup in Result._fields[1:4]
     )
-    near = 100 * fmean(map(is_near_hand_set, results))
+    near = 100 * fmean(is_near(each.adaptive, each.hand_set) for each in results)
     worse = sum(each.adaptive.miss_rate > each.direct.miss_rate for each in results)
     tails = [each.adaptive.p99_s / each.direct.p99_s for each in results]
     figures = [
@@ -152,7 +157,17 @@ def measure(options: Namespace) -> Measurement:
         }
         for name, pick in (("median", median), ("least", min)):
             ours, theirs = pick(kept["adaptive"]), {"Best hand-set": pick(kept["hand_set"])}
-            figures.append(Figure(f"Throughput kept in overload, {name}", ours, "%", theirs, "higher", 98))
+            figures.append(
+                Figure(f"Throughput kept in overload, {name}", ours, "%", theirs, "higher", 100 * KEPT_SHARE)
+            )
+        torn = [each for each in overloads if not is_near(each.hand_set_at_full_throughput, each.hand_set)]
+        figures.append(Figure("Overloads in which no hand-set choice meets both targets", len(torn)))
+        if torn:
+            ours, theirs = (
+                100 * fmean(getattr(it, setup).miss_rate for it in torn)
+                for setup in ("adaptive", "hand_set_at_full_throughput")
+            )
+            figures.append(Figure("Missed in those, mean", ours, "%", {"Hand-set for throughput": theirs}))
     return Measurement(
         f"Each of {options.cases} cases draws an engine, a mix of lengths, a load, and two to four SLOs. "
         "The best hand-set choice is the fixed order and limit that did best on that very case. *Near* means "
