@@ -9,17 +9,18 @@ from benchmarks.catalog import BENCHMARKS
 from benchmarks.results import LEVEL_WITHIN, ROOT, Result
 
 PAGE = ROOT / "docs" / "results.md"
+_SUFFIXES = ("", "%", "/s")  # any other unit stands once, in the name of its row
 
 INTRODUCTION = f"""
 `python -m benchmarks run NAME` repeats a measurement, and `python -m benchmarks page` generates this page
 from [the results](../benchmarks/results), which record each command and date.
 
-A *simulated* run uses the daemon's scheduler on virtual time. A *modelled* engine is real Triton with
-timers in place of Whisper. P95 is the latency that 95% of requests stay within. A request *misses* if it is
-refused, fails, or is later than its latency objective (SLO).
+Each method ends with its benchmark's name, engine and commit. *Simulated* is the daemon's scheduler on
+virtual time, *modelled* is real Triton with timers in place of Whisper, and *real* is Whisper. A request
+*misses* if it is refused, fails, or is later than its latency objective (SLO).
 
-Each verdict compares shortcue with the best alternative in its row, where *level* means within
-{LEVEL_WITHIN:.0%}, and with our own target. **Losses are in bold.**
+The last column compares shortcue with the best alternative, where *level* means within
+{LEVEL_WITHIN:.0%}, and gives our own target. **Losses and missed targets are in bold.**
 """
 
 # By the benchmarks' folder: the heading, which other pages link to, and the text under it.
@@ -27,33 +28,26 @@ SECTIONS = {
     "scheduling": (
         "Scheduling",
         """Reordering creates no capacity: under overload, most requests are on time because a few are much
-        later. The fixed orders are first come, first served (FCFS), shortest job first (SJF) and highest
-        response ratio next (HRRN).""",
+        later. FCFS, SJF and HRRN are [fixed orders](scheduling.md#the-orders).""",
     ),
     "rivals": (
         "Against the alternatives",
         """HAProxy can queue uploads by size, and Triton has priority levels, which need clients to cut and
         rank their own audio. Both were tuned for each load, and shortcue was told only the objectives.""",
     ),
-    "overload": ("Overload and faults", "A replica is one Triton server behind the daemon."),
+    "overload": ("Overload and faults", ""),
+    "models": ("Several models", ""),
     "transcripts": (
         "Transcripts",
         """Whisper sometimes skips speech or invents words, so the daemon checks each transcript. Release
         cb09dd7 predates these checks. The speech is from LibriSpeech, FLEURS and LJ Speech.""",
     ),
+    "short_windows": ("Short windows", "Single words are from the Free Spoken Digit Dataset."),
     "live": ("Live transcription", "An utterance ends after a pause of 500 ms, which its latency includes."),
     "jobs": ("Stored jobs", ""),
     "overhead": ("Overhead", "These runs send a 10 s clip to a real Triton whose model answers at once."),
     "fuzz": ("Fuzzing", ""),
-    "gpu": ("On a GPU", ""),
-}
-
-ENGINES = {
-    "simulated": "Simulated",
-    "modelled": "Measured on a modelled engine",
-    "real": "Measured on real Whisper",
-    "random weights": "Measured on random weights",
-    "none": "Measured",
+    "gpu": ("The GPU path", ""),
 }
 
 
@@ -77,23 +71,24 @@ def render_page(results: Mapping[str, Result]) -> str:
 
 def render_result(result: Result, machines: Sequence[str] = ()) -> str:
     """`machines` are those that the page has named, with the usual one first."""
-    machine = f", on {result['machine']}"
+    parts = [f"`{result['name']}`", result["engine"], result["commit"], result["machine"]]
     if machines:
-        machine = f", on machine {place + 1}" if (place := machines.index(result["machine"])) else ""
-    source = f"{ENGINES[result['engine']]} by `{result['name']}` at {result['commit']}{machine}."
+        parts[-1] = f"machine {place + 1}" if (place := machines.index(result["machine"])) else "none"
+    source = f"({', '.join(part for part in parts if part != 'none')})"
     return "\n\n".join([_wrapped(f"{result['method']} {source}"), "\n".join(_table(result["figures"]))])
 
 
 def _table(figures: list[dict[str, Any]]) -> Iterator[str]:
     baselines = list(dict.fromkeys(name for figure in figures for name in figure["baselines"]))
     verdicts = [_verdict(figure) for figure in figures]
-    rows = [["", "shortcue", *baselines, "Verdict"], ["---"] * (len(baselines) + 3)]
+    rows = [["", "shortcue", *baselines, ""], ["---"] * (len(baselines) + 3)]
     for figure, verdict in zip(figures, verdicts, strict=True):
         theirs = (
             _quantity(figure["baselines"][name], figure["unit"]) if name in figure["baselines"] else ""
             for name in baselines
         )
-        rows.append([figure["name"], _quantity(figure["value"], figure["unit"]), *theirs, verdict])
+        name = figure["name"] if figure["unit"] in _SUFFIXES else f"{figure['name']} ({figure['unit']})"
+        rows.append([name, _quantity(figure["value"], figure["unit"]), *theirs, verdict])
     for row in rows:
         yield f"|{'|'.join(row if any(verdicts) else row[:-1])}|"
 
@@ -104,7 +99,7 @@ def _verdict(figure: dict[str, Any]) -> str:
         parts.append("**worse**" if comparison == "worse" else comparison)
     if figure["verdict"]:
         target = ("≤" if figure["better"] == "lower" else "≥") + _quantity(figure["target"], figure["unit"])
-        parts.append(f"meets {target}" if figure["verdict"] == "met" else f"**misses {target}**")
+        parts.append(target if figure["verdict"] == "met" else f"**misses {target}**")
     return "; ".join(parts)
 
 
@@ -116,7 +111,7 @@ def _quantity(value: float | None, unit: str) -> str:
         decimals = 0
     else:
         decimals = 1 if abs(value) >= 10 or unit == "%" else 2
-    return f"{value:,.{decimals}f}{unit if unit in ('', '%', '/s') else f' {unit}'}"
+    return f"{value:,.{decimals}f}{unit if unit in _SUFFIXES else ''}"
 
 
 def _wrapped(text: str) -> str:

@@ -101,7 +101,7 @@ def test_a_mistyped_command_runs_nothing(committed, arguments):
 def test_a_loss_fails_the_run_and_is_bold_on_the_page(committed, tmp_path):
     assert runner.main(["run", "echo", "--seconds", "4.5", "--out", str(committed)]) == 1
     runner.main(["page", "--out", str(tmp_path / "page.md")])
-    assert "|P50|4.50 s|2 s|**worse**; **misses ≤3 s**|" in (tmp_path / "page.md").read_text("utf-8")
+    assert "|P50 (s)|4.50|2|**worse**; **misses ≤3**|" in (tmp_path / "page.md").read_text("utf-8")
 
 
 def test_a_result_of_another_version_is_refused(tmp_path):
