@@ -1,6 +1,9 @@
 """Word errors, loops, languages and word times with short windows, against the same weights without.
 
-The manifest's texts of one word count as single words. With --verdicts, this writes those that ship.
+The manifest's texts of one word count as single words. With --verdicts, this writes those that ship. They
+are from LibriSpeech (Panayotov et al.), FLEURS (Conneau et al.) in seven languages, LJ Speech (Ito and
+Johnson) and takes 10 and 11 of the Free Spoken Digit Dataset (Jackson et al.). The method was tuned on
+other clips.
 """
 
 import re
@@ -17,10 +20,11 @@ from controller.backends.embedded import verdicts
 from controller.backends.embedded.environment import prepare_environment
 from controller.backends.embedded.weights import fingerprint_of, prepare_weights
 from controller.bench.comparison import MOST_EXTRA_ERROR_POINTS, Comparison, Finding, Heard, Trial
+from controller.bench.qualification import LEAST_WORDS
 from controller.languages import parse_language
 
-# The most clips of each kind, since the full pass of a large model is slow.
-COUNTS = {"tiny": None, "base": None, "small": 40, "large-v3-turbo": 14}
+# The most clips of each kind, since full passes are slow.
+COUNTS = {"tiny": 100, "base": None, "small": 40, "large-v3-turbo": 14}
 DIGITS = dict(enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]))
 
 
@@ -84,6 +88,9 @@ def _findings(
         if re.search("redone=[1-9]", reply["passes"])
     )
     told = ", ".join(f"{redone[kind]} of {count} {kind}" for kind, count in clips.items())
+    findings.append(
+        Finding(whole.words >= LEAST_WORDS, f"Words in all: {whole.words} (at least {LEAST_WORDS}).")
+    )
     return [*findings, *whole.findings()[1:], Finding(True, f"Clips with a pass redone: {told}.")]
 
 

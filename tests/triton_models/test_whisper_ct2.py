@@ -90,6 +90,12 @@ def test_the_short_encoder_computes_what_ctranslate2_does(int8, most_error, tmp_
     assert errors["short"] < 0.2
 
 
+def test_an_encoder_is_never_built_for_the_decoder_of_other_weights(tmp_path):
+    (tmp_path / "source_config.json").write_text('{"fingerprint": "of an earlier revision"}')
+    with pytest.raises(EmbeddedTritonError, match="weights have changed"):
+        prepare_short_encoder("openai/whisper-tiny", tmp_path, prepare_environment(), int8=True)
+
+
 async def test_the_pass_is_short_unless_it_is_doubted_or_declined_or_the_window_is_full(tiny):
     queries = [
         WindowQuery(HELLO, beams=2),

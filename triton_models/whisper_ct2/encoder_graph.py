@@ -1,6 +1,6 @@
 """Builds an ONNX graph of Whisper's encoder that can attend to kept keys and values, without torch.
 
-python -m triton_models.whisper_ct2.encoder_graph SOURCE TARGET int8|float32
+python -m triton_models.whisper_ct2.encoder_graph SOURCE TARGET int8|float32 FINGERPRINT
 
 In: `mel`, at least two frames for each live position; `live`, how many those are; and for each layer
 `kept_keys.N` and `kept_values.N`, of the other positions.
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
+from triton_models.shared.pretrained import fingerprint
 from triton_models.whisper_ct2.checkpoint import read_checkpoint
 
 _RUNTIME_OPERATORS = "com.microsoft"
@@ -135,7 +136,10 @@ class _Builder:
 
 
 if __name__ == "__main__":
+    source, target, precision, decoders_fingerprint = sys.argv[1:]
     try:
-        write_encoder(Path(sys.argv[1]), Path(sys.argv[2]), int8=sys.argv[3] == "int8")
+        if fingerprint(Path(source)) != decoders_fingerprint:  # a name on the hub can get other weights
+            sys.exit(f"its weights have changed since they were converted. Delete {Path(target).parent}.")
+        write_encoder(Path(source), Path(target), int8=precision == "int8")
     except (OSError, TypeError, ValueError) as error:
         sys.exit(str(error))

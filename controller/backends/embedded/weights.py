@@ -65,7 +65,7 @@ def prepare_short_encoder(weights: str, converted: Path, environment: Environmen
     target = converted / f"short-encoder-{_ENCODER_FORMAT}-{precision}"
 
     def build() -> None:
-        arguments: list[str | Path] = [_checkpoint(weights), target, precision]
+        arguments: list[str | Path] = [_checkpoint(weights), target, precision, fingerprint_of(converted)]
         announce(f"Building the encoder of {weights} for short windows")
         run_tool(environment, "encoder_graph", arguments, failure=f"Could not build the encoder of {weights}")
 
