@@ -37,7 +37,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def measure(options: Namespace) -> Measurement:
-    figures, counts = [], []
+    figures, counts, failed = [], [], []
     for size in options.sizes:
         whisper = f"openai/whisper-{size}"
         spoken = transcripts.utterances(options.data, options.count or COUNTS[size])
@@ -67,9 +67,11 @@ def measure(options: Namespace) -> Measurement:
             Figure(f"{size}, {kind}", each.extra_error_points, target=MOST_EXTRA_ERROR_POINTS)
             for kind, each in kinds.items()
         ]
+        failed += [] if all(each.holds for each in findings) else [size]
         counts.append(str(sum(each.kind == CLEAN for each in spoken)))
     return Measurement(
-        f"Points of word errors added, in {', '.join(counts)} sentences. Noise is {NOISE_BELOW_DB} dB down.",
+        f"Points of word errors added, in {', '.join(counts)} sentences. Noise is {NOISE_BELOW_DB} dB down."
+        + f" Not qualified: {', '.join(failed)}." * bool(failed),
         figures,
     )
 

@@ -11,6 +11,7 @@ from controller.bench.accuracy import words_of
 from controller.service.plausibility import loops
 
 MOST_EXTRA_ERROR_POINTS = 0.5
+MOST_EXTRA_LANGUAGE_POINTS = 1.0  # chance alone would excuse four, however few the foreign sentences
 MOST_MOVED_PERCENT = 5.0
 MOVED_S = 0.2
 _CHANCE = 0.05
@@ -75,6 +76,9 @@ class Comparison:
 
     def findings(self) -> list[Finding]:
         singles, languages = self.single_word_errors, self.wrong_languages
+        extra_language_points = (
+            100 * (sum(languages.short) - sum(languages.full)) / max(1, len(languages.full))
+        )
         return [
             Finding(
                 self.extra_error_points <= MOST_EXTRA_ERROR_POINTS,
@@ -86,7 +90,7 @@ class Comparison:
                 f"Errors in {len(singles.full)} clips of one word or none: {singles}.",
             ),
             Finding(
-                not languages.is_worse_beyond_chance,
+                extra_language_points <= MOST_EXTRA_LANGUAGE_POINTS and not languages.is_worse_beyond_chance,
                 f"Wrong languages in {len(languages.full)} sentences: {languages}.",
             ),
             Finding(not self.new_loops, f"New loops: {self.new_loops}."),

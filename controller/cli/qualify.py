@@ -18,7 +18,7 @@ def qualify(
             metavar="FOLDER",
             exists=True,
             file_okay=False,
-            help="Recordings like those that you serve: eight minutes of speech or more. No text is needed.",
+            help="Eight minutes or more of speech like yours, in every language that you serve.",
         ),
     ],
     language: Annotated[

@@ -76,7 +76,7 @@ def test_weights_that_only_waver_as_the_full_pass_does_pass(qualify):
     ("short", "finding"),
     [
         (lambda number: reply(SENTENCE[:-1] if number < 6 else SENTENCE), "Errors in 1184 words"),
-        (lambda number: reply(language="de" if number < 5 else "en"), "Wrong languages"),
+        (lambda number: reply(language="de" if number < 1 else "en"), "Wrong languages"),
         (lambda number: reply(SENTENCE if number else ["again"] * 37), "New loops: 1"),
         (lambda number: reply(late_s=0.3 * (number < 2)), "Words that moved"),
         (lambda _: reply(encoder_pass=EncoderPass.REDONE), "Short passes redone"),
