@@ -11,7 +11,8 @@ the newcomer in it, would be on time even if every wait were longer by
 
 That is for its own requests still to come, whose queue swings the wider the more of its time they take. If no
 model can spare it, the request stays, since moving would save nothing. But from a model that is down it moves
-even so, as best effort: with no deadline, behind all that can still be on time.
+even so, as best effort: with no deadline, behind all that can still be on time. Where the order has no such
+place for it, that is only to a model with no requests of its own.
 
 This is asked on arrival, so that the other model is not idle for the first part of a burst. It is asked again
 as the request waits, since the start of a burst overtakes requests that came when nothing foretold it. So
@@ -85,7 +86,7 @@ def route(
             return model
         if other := next((name for name, forecast in up.items() if forecast.can_spare(deadline)), None):
             return other
-    if not home and (other := next((name for name, forecast in up.items() if forecast.has_spare_room), None)):
+    if not home and (other := next((name for name, forecast in up.items() if forecast.can_defer), None)):
         request.best_effort = True
         return other
     return model
@@ -118,6 +119,12 @@ class _Forecast:
     def has_spare_room(self) -> bool:
         return self._has_place or self._scheduler.admission.has_room(self.request, _HEADROOM)
 
+    @property
+    def can_defer(self) -> bool:
+        """Whether it could wait here behind the model's own requests. Only `deadline` would keep it there."""
+        is_behind = OrderName.DEADLINE in self._scheduler.settings.orders
+        return self.has_spare_room and (is_behind or not self._own_share)
+
     def keeps(self, deadline: Deadline) -> bool:
         """Whether the model that was asked for would take the request, and meet this deadline."""
         scheduler, request = self._scheduler, self.request
@@ -132,12 +139,9 @@ class _Forecast:
         scheduler = self._scheduler
         if not self.has_spare_room:
             return False
-        running = (window.request for replica in scheduler.replicas for window in replica.running)
-        are_own = [each.attributes.model == self._model for each in (*running, *self._waiting)]
-        headroom = _HEADROOM / (1 - sum(are_own) / (len(are_own) + 1))
+        headroom = _HEADROOM / (1 - self._own_share)
         # Under any other order, the tightest request to come may wait behind the whole queue.
-        tightest_s = min(each.within_s for each in scheduler.settings.objectives)
-        if scheduler.order is not OrderName.DEADLINE and headroom * scheduler.backlog_s > tightest_s:
+        if scheduler.order is not OrderName.DEADLINE and headroom * scheduler.backlog_s > self._least_slack_s:
             return False
         due = [(each.deadlines[0], each, cost_s) for each, cost_s in self._waiting.items() if each.deadlines]
         due.append((deadline, self.request, self._cost_s(self.request)))
@@ -201,6 +205,23 @@ class _Forecast:
             for each in newest
             if each is not self._original
         }
+
+    @property
+    def _least_slack_s(self) -> float:
+        """How long the tightest request to come could wait, once its own service is allowed for."""
+        scheduler, (fixed_s, step_s) = self._scheduler, self._times_s
+        slacks_s = (
+            max(0.0, each.allowance_s - fixed_s - step_s * each.tokens)
+            for each in scheduler.deadlines.expected(self._now)
+        )
+        return min([*slacks_s, *(each.within_s for each in scheduler.settings.objectives)])
+
+    @cached_property
+    def _own_share(self) -> float:
+        """Of its open requests and the newcomer. Stored jobs take only what is spare, so none is counted."""
+        running = (window.request for replica in self._scheduler.replicas for window in replica.running)
+        models = [each.attributes.model for each in (*running, *self._waiting) if not each.is_job]
+        return models.count(self._model) / (len(models) + 1)
 
     @cached_property
     def _overtaking_load(self) -> float:

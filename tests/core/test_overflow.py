@@ -131,6 +131,37 @@ def test_from_a_model_that_is_down_it_goes_behind_the_others_own_and_takes_at_mo
     assert route(request(), "a", RULES, models, 0.0) == "a"
 
 
+@pytest.mark.parametrize("order", [OrderName.FCFS, OrderName.SJF, OrderName.HRRN])
+@pytest.mark.parametrize(("its_queue_asked_for", "served_by"), [("a", "b"), ("b", "a")])
+def test_an_order_that_could_not_keep_it_behind_takes_it_only_with_none_of_its_own(
+    order, its_queue_asked_for, served_by
+):
+    models = {"a": model(), "b": model(replace(SETTINGS, pinned_order=order))}
+    models["a"].replicas[0].up = False
+    fill(models["b"], 30, its_queue_asked_for)
+    assert route(request(), "a", RULES, models, 0.0) == served_by
+
+
+def test_in_order_of_arrival_it_leaves_the_others_commands_time_to_be_served():
+    models = {"a": model(window_s=11.0), "b": model(replace(SETTINGS, pinned_order=OrderName.FCFS), 0.8)}
+    fill(models["a"], 1)
+    fill(models["b"], 1, "a")
+    assert route(request(), "a", RULES, models, 0.0) == "b"
+    (command,) = fill(models["b"], 1, "b", request_class="command")
+    models["b"].admission.release(command, 0.0)
+    assert route(request(), "a", RULES, models, 0.0) == "a"
+
+
+def test_stored_jobs_do_not_keep_it_from_a_model(models):
+    fill(models["a"], 110)
+    fill(models["b"], 20, "a")
+    for _ in range(60):
+        job = Request(0.0, 10.0, Attributes(model="b"), due_s=3600.0)
+        models["b"].admission.admit(job, 0.0)
+        models["b"].offer(Window(job, 10.0), 0.0)
+    assert route(request(), "a", RULES, {name: models[name] for name in "ab"}, 0.0) == "b"
+
+
 def test_a_waiting_request_is_reviewed_while_there_is_still_time_to_move_it(models):
     (waiting,) = fill(models["a"], 1)
     assert [next_review_s(waiting, now) for now in (0.0, 5.0, 7.5, 8.75)] == [5.0, 7.5, 8.75, float("inf")]
