@@ -32,7 +32,7 @@ _POLL_S = 0.05
 # A benchmark's load has no keys, and must not end up in a production trace.
 # Nor may it reach the servers that a policy names.
 _LEFT_OUT: dict[str, Any] = dict.fromkeys(("access", "jobs", "trace"), True) | {
-    "models": {"__all__": {"triton", "openai", "embedded", "model"}}
+    "models": {"__all__": {"triton", "openai", "key_variable", "embedded", "model"}}
 }
 
 # Becomes the command, which is sent SIGTERM when its parent goes, even if the parent is killed.
@@ -150,11 +150,8 @@ def daemon_process(
         policy_path = Path(name, "policy.yaml")
         policy_path.write_text(json.dumps(document, ensure_ascii=False), "utf-8")
         command = [sys.executable, "-P", "-m", "controller", "serve", "--port", "0", "--drain", "0"]
-        command += [
-            "--policy",
-            str(policy_path),
-            *(() if policy.models else ("--triton", triton, "--model", model)),
-        ]
+        command += ["--policy", str(policy_path)]
+        command += [] if policy.models else ["--triton", triton, "--model", model]
         variables = os.environ | {"XDG_STATE_HOME": name}
         with running("The daemon", command, Path(name, "log"), variables) as child:
             yield _once_ready(child)

@@ -172,8 +172,9 @@ def _inline_or_named(policy: object) -> object:
 
 def _with_any_source(model: object) -> object:
     """A scenario's models are modelled, so they need no address."""
-    has_none = isinstance(model, dict) and not model.keys() & {"triton", "openai", "embedded"}
-    return {**model, "triton": "modelled:0"} if isinstance(model, dict) and has_none else model
+    if isinstance(model, dict) and not model.keys() & {"triton", "openai", "embedded"}:
+        return {**model, "triton": "modelled:0"}
+    return model
 
 
 def _bounded(load: tuple[Phase, ...]) -> tuple[Phase, ...]:
@@ -219,9 +220,7 @@ class Scenario:
     trace: Sequence[RequestRow] = ()
     time_scale: float = 1.0  # stretches the load's times
     replicas: int = 1
-    own_hostings: Mapping[str, Mapping[str, Any]] = field(
-        default_factory=dict
-    )  # a model's own `Hosting` fields
+    own_hostings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # `Hosting` fields, by model
 
     @property
     def hostings(self) -> dict[str, Hosting]:

@@ -21,12 +21,12 @@ def test_a_daemon_gets_the_policy_that_was_asked_for(tmp_path, name):
 def test_a_policys_own_servers_are_kept_from_the_daemon_that_is_overloaded(tmp_path):
     (tmp_path / "two.yaml").write_text(
         "version: 1\nmodels:\n- {name: a, triton: 'big:8001', model: x, overflow: {to: b}}\n"
-        "- {name: b, embedded: y}\n"
+        "- {name: b, embedded: y}\n- {name: c, openai: 'http://vendor', key_variable: VENDOR_KEY}\n"
     )
     setups = choose_setups(["no-overflow", "mixed"], load_policy(str(tmp_path / "two.yaml")))
     assert [policy_document(each.policy)["models"] for each in setups] == [
-        [{"name": "a"}, {"name": "b"}],
-        [{"name": "a", "overflow": {"to": "b"}}, {"name": "b"}],
+        [{"name": "a"}, {"name": "b"}, {"name": "c"}],
+        [{"name": "a", "overflow": {"to": "b"}}, {"name": "b"}, {"name": "c"}],
     ]
 
 

@@ -50,10 +50,8 @@ async def http_sender(target: Target, clips: Clips, api_key: str) -> AsyncIterat
     streaming = {"stream": "true"} if target.stream else {}
 
     async def send(planned: Planned, row: Row, due_s: float) -> None:
-        file, fields = (
-            clips.file(planned),
-            {"model": planned.model or target.model or "whisper-1"} | streaming,
-        )
+        file = clips.file(planned)
+        fields = {"model": planned.model or target.model or "whisper-1"} | streaming
         row.bytes = sum(map(len, file))
         url, form = target.url + _ROUTES[Task(planned.task)], _Form(fields, planned, file)
         # With no header, the daemon takes the key's own tenant, and that tenant's default class.
