@@ -495,12 +495,17 @@ class Policy(Section):
         default = self.models[0].name if self.models else ""
         if not name:
             return default
-        for spelling in (name, undated(name), ANY):
-            for model in self.models:
-                if spelling == model.name or spelling in model.aliases:
-                    return model.name
-            if spelling in self.api.aliases:
-                return default
+        owners = [(each, model.name) for model in self.models for each in (model.name, *model.aliases)]
+        owners += [(alias, default) for alias in self.api.aliases]
+        for spelling, form in (
+            (name, str),
+            (undated(name), str),
+            (name.casefold(), str.casefold),
+            (ANY, str),
+        ):
+            for known, owner in owners:
+                if form(known) == spelling:
+                    return owner
         return None
 
     def settings(self, model: str | None = None) -> Settings:

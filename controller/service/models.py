@@ -186,7 +186,11 @@ class Models:
         self, record: RequestRecord, can_serve: CanServe, present: Dispatcher, failed: Collection[Dispatcher]
     ) -> Dispatcher | None:
         """None if it should stay. With no rule, it can go only to a model that has replaced its own."""
-        asked, rules = record.attributes.model, self.rules if record.may_overflow else {}
+        # One that may not overflow keeps to its present model, which a stream's headers may have named.
+        asked, rules = (record.attributes.model, self.rules) if record.may_overflow else (present.name, {})
+        is_orphan = record.may_overflow and asked not in self.serving and not present.scheduler.pool.any_up
+        if is_orphan and (heir := self.find(asked)):
+            asked = heir.name
         if asked not in rules and self.serving.get(asked) is present:
             return None
         able = {

@@ -195,6 +195,27 @@ async def test_a_stream_whose_headers_have_named_its_model_stays_there(tmp_path)
         assert not both.fakes["small"].queries
 
 
+async def test_a_stream_that_has_overflowed_and_said_so_does_not_go_back(tmp_path):
+    keys = {"api": {"keep_alive": "0.01s"}, "max_wait": "1s"}
+    async with several(tmp_path, OVERFLOWING, SMALL, down=["large"], **keys) as both:
+        both.fakes["small"].gate.clear()
+        stream, handles = asyncio.create_task(both.post(stream="true")), both.models.serving["small"].handles
+        await until(lambda: any(not each.record.may_overflow for each in handles.values()))
+        both.fakes["large"].up = True
+        await both.models.serving["large"].fleet.endpoints[0].probe()
+        await both.kill("small")
+        assert "queue_timeout" in await (await stream).text()
+        assert not both.fakes["large"].queries
+
+
+async def test_the_queue_of_a_dead_model_that_is_removed_follows_its_name(tmp_path):
+    async with several(tmp_path, LARGE, SMALL, max_wait="10s") as both:
+        sent = await both.held(2)
+        await both.kill("large")
+        await both.reload(listed("small", aliases=["large"]), max_wait="10s")
+        assert await outcomes(sent) == [(200, "small")] * 2
+
+
 async def test_an_embedded_model_that_stops_is_started_again(tmp_path, monkeypatch):
     started = []
 

@@ -90,6 +90,7 @@ def test_aliases_go_to_the_first_model_unless_another_claims_them(read):
     named = read(THREE).model_named
     names = (None, "small", "gpt-transcribe", "whisper-1", "whisper-1-2025-12-15", "huge")
     assert [named(name) for name in names] == ["large", "small", "large", "medium", "medium", None]
+    assert [named(name) for name in ("Small", "GPT-Transcribe")] == ["small", "large"]
     named = read(THREE.replace("aliases: whisper-1", "aliases: '*'")).model_named
     assert [named(name) for name in ("huge", "small", "whisper-1")] == ["medium", "small", "large"]
 

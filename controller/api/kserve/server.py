@@ -95,13 +95,15 @@ def _renewing_credentials(tls: Tls) -> Any:
 
 
 async def _handle(serve: _Handler, services: Services, method: str, _: object, context: Any) -> Any:
+    call = Call(services, context, method)
     try:
-        return await serve(Call(services, context, method))
+        return await serve(call)
     except RequestError as error:
         status, wait_s = ended_by(error).status, error.retry_after_s
         details = status.details.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")
         trailers = () if wait_s is None else (("grpc-retry-pushback-ms", str(math.ceil(1000 * wait_s))),)
-        await context.abort(status.code, details, trailers)
+        named = ((MODEL_HEADER, header_value(call.record.model)),) if call.record.model else ()
+        await context.abort(status.code, details, trailers + named)
     except Exception:
         log.exception("a gRPC call went wrong")
         await context.abort(grpc.StatusCode.INTERNAL, "The server went wrong. Its log has the cause.")

@@ -13,6 +13,7 @@ from controller.api.kserve.tensors import parse_request, wants_marker
 from controller.api.kserve.whisper import WhisperCall, whisper_call
 from controller.backends.triton.channel import IS_FINAL
 from controller.service.errors import RequestError
+from controller.service.models import MODEL_HEADER
 
 # Past this many requests unanswered, or replies unread, the stream is not read until there are fewer.
 _MAX_OPEN = 1024
@@ -66,7 +67,7 @@ class Stream:
                     return
                 await self._room.acquire()
         except RequestError as error:
-            await self._reply(self._failure(request.id, request.model_name, error))
+            await self._reply(self._failure(call, request.id, request.model_name, error))
             return
         # Triton answers a model that is not decoupled in the order of its requests, and clients count on it.
         after = None if whisper.layout.decoupled else self._last_in_order
@@ -83,7 +84,7 @@ class Stream:
             with call.ending_on_failure(), holding:
                 await whisper.run(lambda partial: self._outbox.put_nowait(_encode(partial)))
         except RequestError as error:
-            return self._failure(whisper.request.id, whisper.model_name, error)
+            return self._failure(call, whisper.request.id, whisper.model_name, error)
         call.end()
         responses = []
         if not whisper.answer_was_streamed:
@@ -93,12 +94,14 @@ class Stream:
             responses.append(_encode(whisper.marker))
         return responses
 
-    def _failure(self, request_id: str, model_name: str, error: RequestError) -> _Reply:
+    def _failure(self, call: Call, request_id: str, model_name: str, error: RequestError) -> _Reply:
         failure = ended_by(error)  # a new one, without the traceback, which holds the audio
         if self._errors_close:
             return failure
         response = service_pb2.ModelInferResponse(id=request_id, model_name=model_name)
         response.parameters[IS_FINAL].bool_param = True
+        if call.record.attributes.model:
+            response.parameters[MODEL_HEADER].string_param = call.record.model
         return [_encode(response, failure.status.details)]
 
     async def _reply_in_turn(self, answering: asyncio.Task[_Reply], after: asyncio.Task[None] | None) -> None:

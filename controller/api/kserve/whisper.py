@@ -119,7 +119,7 @@ class WhisperCall:
     def _can_serve(self, rows: list["_Row"], model: Dispatcher) -> bool:
         """The client's tensors go as they are, so another model must have the same ones."""
         mine, its, able = self.layout, _layout_of(model), model.fleet.capabilities
-        if model.name == self._call.record.attributes.model:
+        if its is mine:
             return True
         if its is None or able is None or tensors.uses_shared_memory(self.request):
             return False
@@ -127,7 +127,8 @@ class WhisperCall:
             replace(its, model=mine.model, max_rows=mine.max_rows, parallel_windows=mine.parallel_windows)
             == mine
         )
-        return is_alike and all(can_stand_in(able, able, row.needs) for row in rows)
+        is_replacement = model.name == self._call.record.attributes.model
+        return is_alike and (is_replacement or all(can_stand_in(able, able, row.needs) for row in rows))
 
     async def _transcribe_all(self, rows: list["_Row"], handle: RequestHandle) -> None:
         if len(rows) == 1:  # it needs no task

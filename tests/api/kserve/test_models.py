@@ -52,8 +52,9 @@ async def test_a_model_answers_to_its_name_here_and_at_its_server(server, engine
         assert config.name == "whisper_bls"
         assert not (await stub.ModelInfer(request("other", say(3)))).parameters.get(HEADER)
         large.fleet.endpoints[0].eject("It was stopped.", 60)
-        with pytest.raises(grpc.RpcError, match="No backend is up"):  # small is decoupled, and large is not
+        with pytest.raises(grpc.RpcError, match="No backend is up") as refused:  # only small is decoupled
             await stub.ModelInfer(request("large", say(3)))
+        assert refused.value.trailing_metadata()[HEADER] == "large"
 
 
 @pytest.mark.parametrize("checked", [True, False])
