@@ -516,6 +516,7 @@ class Dispatcher:
         if self.scheduler.pool.any_up:
             self._stranded.clear()
             return
+        self._follow_admission()  # one that has just been refused must be told, and not moved
         endpoints = self.fleet.endpoints
         self._stranded = self._stranded or deque(self.handles.values())
         for _ in range(min(len(self._stranded), _MOST_MOVED_AT_ONCE)):

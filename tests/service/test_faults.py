@@ -7,8 +7,11 @@ from contextlib import asynccontextmanager
 import pytest
 
 from controller.core.replicas import Fault
-from controller.core.request import Outcome
+from controller.core.request import Attributes, Outcome
+from controller.policy import Policy
 from controller.service.errors import RequestError
+from controller.service.models import Models
+from controller.service.record import Frontend, RequestRecord
 from controller.simulation.engines import SlotsModel
 from tests.support.chaos import run_episode
 from tests.support.saturated import crowd, dispatching, rate_per_s, through
@@ -220,6 +223,29 @@ async def test_unequal_replicas_are_all_kept_busy_and_the_fast_one_is_preferred(
         for _ in range(200):
             await transcribe(dispatcher, Clip(5))
         assert 0 < slow.calls - calls < 10
+
+
+@virtually
+async def test_a_request_that_expires_just_as_it_could_overflow_ends():
+    large, small = servers(2)
+    listed = [
+        {"name": "large", "triton": "a:1", "overflow": {"to": "small"}},
+        {"name": "small", "triton": "b:1"},
+    ]
+    async with dispatching(large, max_wait_s=2) as home, dispatching(small) as other:
+        home.name, other.name = "large", "small"
+        models = Models(Policy(version=1, models=listed), [home, other])
+        record = RequestRecord(
+            audio_s=5, attributes=Attributes(model="large"), frontend=Frontend.HTTP, route=""
+        )
+        large.kill()
+
+        def can_serve(model):
+            return model is home or record not in home.scheduler.admission.occupancy
+
+        with pytest.raises(RequestError, match="max_wait"):
+            async with asyncio.timeout(60), models.admit(record, can_serve, during_drain=False) as handle:
+                await handle.submit(Clip(5))
 
 
 @pytest.mark.parametrize(("seed", "several"), [(0, False), (1, True)])

@@ -191,7 +191,7 @@ class _Episode:
         self.tally.update({f"resent: {fault}": count for fault, count in model.dispatcher.retries.items()})
 
     async def play(self, requests):
-        async with self.tasks as group:
+        async with asyncio.timeout(requests + 1000), self.tasks as group:  # or one that never ends would hang
             await self.list_models()
             group.create_task(self.upset())
             stop_at = requests - self.rng.randrange(50)
