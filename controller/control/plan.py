@@ -88,6 +88,7 @@ class Plan:
 
 
 def take_snapshot(scheduler: Scheduler, observer: Observer, now: float) -> Snapshot:
+    kappa_of = scheduler.kappas.charged
     return Snapshot(
         now=now,
         settings=scheduler.settings,
@@ -106,7 +107,7 @@ def take_snapshot(scheduler: Scheduler, observer: Observer, now: float) -> Snaps
         deadlines=pickle.dumps(scheduler.deadlines),
         waiting=list(_newest_waiting(scheduler))[::-1],
         arrivals=[
-            Arrival(r.arrived_s, r.audio_s, r.attributes, scheduler.kappas.charged_per_s(r.attributes))
+            Arrival(r.arrived_s, r.audio_s, r.attributes, kappa_of(r.attributes.language, r.attributes.task))
             for r in sorted(observer.arrivals, key=lambda request: request.arrived_s)
         ],
         horizon_s=_horizon_s(scheduler),

@@ -66,6 +66,7 @@ class ObjectiveLoad:
         self._sizes: _Ranking[float] = _Ranking()
         self._tightness: _Ranking[tuple[float, float, float]] = _Ranking()
         self._windows = self._tokens = 0.0  # arrivals of the last few seconds, decayed
+        self.is_background = False  # as its last request was
         self._last_s = -math.inf
         self._long_gap_s = 0.0
 
@@ -93,7 +94,7 @@ class ObjectiveLoad:
         return now - self._last_s < _GAPS_TO_FORGET * max(_LOAD_MEMORY_S, self._long_gap_s)
 
     def _count(self, request: Request) -> None:
-        kept = self._kept(request.arrived_s)
+        kept, self.is_background = self._kept(request.arrived_s), request.is_background
         self._windows = self._windows * kept + request.windows_left
         self._tokens = self._tokens * kept + request.tokens
         if math.isfinite(gap_s := request.arrived_s - self._last_s):
@@ -119,8 +120,16 @@ def _strata(ranked: Sequence[tuple[float, float, float]]) -> Iterator[ExpectedWi
 
 class Deadlines:
     def __init__(self, objectives: Iterable[Objective]) -> None:
-        self.loads = sorted(map(ObjectiveLoad, objectives), key=lambda each: each.objective.within_s)
-        self.tight_below_s = _TIGHT_RATIO * min(each.window_allowance_s for each in self.loads)
+        self.loads: list[ObjectiveLoad] = []
+        self._latest_arrival_s = -math.inf
+        self.reconfigure(objectives)
+
+    def reconfigure(self, objectives: Iterable[Objective]) -> None:
+        """One that has not changed keeps its history."""
+        known = {each.objective: each for each in self.loads}
+        loads = (known.get(each) or ObjectiveLoad(each) for each in objectives)
+        self.loads = sorted(loads, key=lambda each: each.objective.within_s)
+        self._follow_traffic()
 
     def assign(self, request: Request) -> None:
         """Set the request's deadlines. Call again whenever its length or attributes are corrected."""
@@ -128,10 +137,9 @@ class Deadlines:
             request.deadlines = (Deadline(request.due_s, tight=False),)
             return
         is_arriving, taken = request.deadlines is None, [each for each in self.loads if each.takes(request)]
-        if is_arriving and taken and not request.is_background:
-            self.tight_below_s = _TIGHT_RATIO * min(
-                each.window_allowance_s for each in self.loads if each.is_expected(request.arrived_s)
-            )
+        if is_arriving:
+            self._latest_arrival_s = max(self._latest_arrival_s, request.arrived_s)
+            self._follow_traffic()
         deadlines = [
             Deadline(
                 request.arrived_s + each.objective.allowance_s(request.audio_s),
@@ -145,11 +153,13 @@ class Deadlines:
             deadlines.append(Deadline(request.client_deadline_s, tight=False))
         request.deadlines = tuple(sorted(deadlines))
 
-    def rejudge(self, request: Request) -> None:
-        """Say again which of its deadlines are tight, after `tight_below_s` has moved."""
-        request.deadlines = request.deadlines and tuple(
-            each._replace(tight=each.window_allowance_s < self.tight_below_s) for each in request.deadlines
+    def rejudge(self, request: Request) -> bool:
+        """Say again which of its deadlines are tight, once `tight_below_s` has moved. True if any changed."""
+        before = request.deadlines
+        request.deadlines = before and tuple(
+            each._replace(tight=each.window_allowance_s < self.tight_below_s) for each in before
         )
+        return request.deadlines != before
 
     def tight_demand(self, now: float) -> tuple[float, float]:
         """Windows and tokens a second that arrive with the tightest deadline."""
@@ -159,3 +169,7 @@ class Deadlines:
 
     def expected(self, now: float) -> list[ExpectedWindow]:
         return [window for each in self.loads if each.is_expected(now) for window in each.expected]
+
+    def _follow_traffic(self) -> None:
+        busy = [it for it in self.loads if not it.is_background and it.is_expected(self._latest_arrival_s)]
+        self.tight_below_s = _TIGHT_RATIO * min(each.window_allowance_s for each in busy or self.loads)

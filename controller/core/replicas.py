@@ -224,12 +224,12 @@ class Replica:
             self._meter.start_interval_s = self.model.start_interval_s
             self._meter.start(window, now)
 
-    def finish(self, window: Window, tokens: int | None, now: float, usual_tokens: float = 0.0) -> bool:
+    def finish(self, window: Window, tokens: int | None, now: float) -> bool:
         """Free the window's slot, and learn from it unless `tokens` is None. True if a refit is due."""
         del self.running[window]
         if self._meter is None:
             return False
-        sample = self._meter.stop(window, tokens or 0, usual_tokens, now)
+        sample = self._meter.stop(window, tokens or 0, now)
         if tokens is None:
             self._silent_before_idle_s = now - self._silent_since_s
             return False

@@ -50,6 +50,7 @@ class Scheduler:
         self._learns = learns
         self._tight_below_s = self.deadlines.tight_below_s  # by which the open requests were judged
         self._sized_with: dict[KappaKey, float] = {}
+        self.update_service_rate()
 
     @property
     def order(self) -> OrderName:
@@ -136,7 +137,7 @@ class Scheduler:
         """
         replica = self.replicas[window.replica]
         self.pool.release(window, succeeded=tokens is not None)
-        if replica.finish(window, tokens, now, self.kappas.usual_tokens(window.audio_s)):
+        if replica.finish(window, tokens, now):
             replica.refit()
             self._follow_fill([replica], now)
         if self._learns and self.settings.learning and tokens is not None and whole and window.audio_s > 0:
@@ -161,8 +162,7 @@ class Scheduler:
 
     def reconfigure(self, settings: Settings, now: float) -> None:
         """Apply a new policy. Requests already here keep their places and their deadlines."""
-        if settings.objectives != self.settings.objectives:
-            self.deadlines = Deadlines(settings.objectives)
+        self.deadlines.reconfigure(settings.objectives)
         self.settings = self.pool.settings = settings
         for replica in self.replicas:
             replica.reconfigure(settings)
@@ -184,7 +184,7 @@ class Scheduler:
     def update_service_rate(self) -> None:
         """Call when a replica has come, gone or been given a new profile."""
         self.pool.service_rate = service_rate_of(self.replicas)
-        self.kappas.audio_share = fmean([each.model.audio_share for each in self.replicas] or [0.0])
+        self.kappas.audio_share = fmean([each.model.audio_share for each in self.replicas if each.up] or [0])
         self.admission.follow_capacity()
 
     @property
@@ -223,11 +223,12 @@ class Scheduler:
         if self._tight_below_s != self.deadlines.tight_below_s:
             self._tight_below_s = self.deadlines.tight_below_s
             for request in self.admission.occupancy:
-                self.deadlines.rejudge(request)
-            self.queue.reorder(self.order, now)
+                if self.deadlines.rejudge(request) and request.ready:
+                    self.queue.lift(request)
+                    self.queue.add(request, now)
 
     def _follow_kappa(self, key: KappaKey, now: float) -> None:
-        kappa = self.kappas.of(*key)
+        kappa = self.kappas.charged(*key)
         ratio = kappa / self._sized_with.get(key, math.inf)
         if 1 / _RESIZE_AT_KAPPA_RATIO < ratio < _RESIZE_AT_KAPPA_RATIO:
             return

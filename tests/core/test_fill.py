@@ -201,6 +201,14 @@ def test_a_reload_judges_the_tightness_of_waiting_work_again():
     assert not recording.is_tight
 
 
+def test_a_reload_remembers_which_objectives_have_traffic():
+    unused = Objective("unused", 95, 0.1, match=Match(tenant="x"))
+    scheduler = night(objectives=(COMMANDS, unused))
+    command = arrive(scheduler, 2, request_class="command")
+    scheduler.reconfigure(replace(scheduler.settings, objectives=(COMMANDS, unused, NIGHTLY)), 0)
+    assert command.is_tight
+
+
 def test_an_overdue_recording_goes_after_later_requests_that_have_no_objective():
     scheduler = night(in_flight=1)
     arrive(scheduler, 600, request_class="batch")

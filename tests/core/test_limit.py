@@ -79,6 +79,7 @@ def test_it_learns_whether_the_encoders_time_grows_with_the_audio(per_audio_seco
     scheduler = Scheduler(SETTINGS)
     engine = SlotsModel(8, 0.05, 0.004, per_audio_second_s=per_audio_second_s)
     Simulation(scheduler, [engine.start(rng)], arrivals).run()
+    scheduler = Scheduler(SETTINGS, [scheduler.replicas[0].profile], scheduler.kappas.values())
     for language, kappa in kappas.items():
         for audio_s in (2, 25):
             scheduler.kappas.size(request := Request(0, audio_s, Attributes(language=language)))

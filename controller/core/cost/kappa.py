@@ -10,7 +10,7 @@ still counts toward the median, so a real rise is followed as soon as it is the 
 from collections import deque
 from collections.abc import Mapping
 
-from controller.core.request import Attributes, Request, Task, Window
+from controller.core.request import Request, Task, Window
 
 DEFAULT_KAPPA = 3.0  # read English: LibriSpeech has 2.96
 _MIN_KAPPA = 0.05
@@ -48,20 +48,18 @@ class Kappas:
         """κ for a language, or the pooled κ while it is unknown or has not been heard."""
         return (self._estimates.get((language, task)) or self._estimates[None, task]).kappa
 
-    def usual_tokens(self, audio_s: float) -> float:
-        return audio_s * self._estimates[None, Task.TRANSCRIBE].kappa
-
-    def charged_per_s(self, attributes: Attributes) -> float:
-        """κ, drawn toward the usual one as far as the engine's time follows the audio and not the words."""
-        kappa = self.of(attributes.language, attributes.task)
-        return kappa + self.audio_share * (self.usual_tokens(1.0) - kappa) if self.audio_share else kappa
+    def charged(self, language: str | None, task: Task) -> float:
+        """κ, drawn toward the default as far as the engine's time follows the audio and not the words."""
+        kappa = self.of(language, task)
+        return kappa + self.audio_share * (DEFAULT_KAPPA - kappa)
 
     def tokens_of(self, window: Window) -> float:
-        return window.audio_s * self.charged_per_s(window.request.attributes)
+        attributes = window.request.attributes
+        return window.audio_s * self.charged(attributes.language, attributes.task)
 
     def size(self, request: Request) -> None:
         """Work out the tokens and the windows that a request has left."""
-        request.size_at(self.charged_per_s(request.attributes))
+        request.size_at(self.charged(request.attributes.language, request.attributes.task))
 
     def learn(self, language: str | None, task: Task, audio_s: float, tokens: int) -> None:
         if language is not None:

@@ -13,7 +13,7 @@ An engine that starts only one window in a step cannot run more than m + 1, sinc
 stays. That knee moves with the lengths, and is rounded, because windows end in clumps.
 
 With short windows the encoder's time grows with the audio, however few words it holds. So a share s of n is
-not the window's own tokens, but those usual for its length: n = (1 − s) · tokens + s · κ · seconds.
+not the window's own tokens, but those of English at its length: n = (1 − s) · tokens + s · 3 · seconds.
 """
 
 import math
@@ -23,6 +23,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from controller.core.cost.kappa import DEFAULT_KAPPA
 from controller.core.request import Window
 
 _LEAST_START_INTERVAL_S = 0.005  # or a model with no stalls would never see evidence of any
@@ -160,7 +161,7 @@ class Meter:
         )
         self._unstarted += 1
 
-    def stop(self, window: Window, tokens: float, usual_tokens: float, now: float) -> LatencySample:
+    def stop(self, window: Window, tokens: float, now: float) -> LatencySample:
         self._advance(now)
         start = self._started.pop(window)
         self._turnover_rate -= 1 / (window.tokens + 1)
@@ -183,7 +184,7 @@ class Meter:
             self._starts - start.starts,
             start.unstarted,
             self._unstarted,
-            usual_tokens - tokens,
+            DEFAULT_KAPPA * window.audio_s - tokens,
         )
 
     def _advance(self, now: float) -> None:
