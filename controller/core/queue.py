@@ -2,11 +2,12 @@
 
 Two questions, in turn. Which tenant is owed service: the one that has had the least predicted engine
 time for its weight. Which of its requests: the order's answer. The starvation guard can overrule both.
+Best-effort work has no share: a tenant with nothing else goes after those whose work cannot wait.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 from controller.core.cost.latency import ServiceRate
@@ -79,6 +80,7 @@ class _Tenant:
     weight: float
     waiting: int = 0
     served_s: float = 0.0  # predicted engine seconds, over its weight
+    best_effort: set[Request] = field(default_factory=set)  # of its rescuable requests
 
 
 class Queue:
@@ -118,6 +120,8 @@ class Queue:
         since_s = self.waiting_since_s.setdefault(request, now)
         if not request.is_background:
             self._rescuable[request] = since_s
+            if request.best_effort:
+                tenant.best_effort.add(request)
 
     def lift(self, request: Request) -> None:
         """Take a request out so that its size can be changed. `add` must follow."""
@@ -139,8 +143,7 @@ class Queue:
             self._starvation.rescued()
             self._tenants[request.attributes.tenant].order.remove(request)
             return self._serve(request), replica
-        waiting = (tenant for tenant in self._tenants.values() if tenant.waiting)
-        for tenant in sorted(waiting, key=lambda tenant: tenant.served_s):
+        for tenant in self._tenants_in_turn():
             request = tenant.order.pop(now)
             if (replica := place(request, False)) is None:
                 tenant.order.add(request, now)
@@ -164,6 +167,12 @@ class Queue:
         for request in self.waiting_since_s:
             self._tenants[request.attributes.tenant].order.add(request, now)
 
+    def _tenants_in_turn(self) -> list[_Tenant]:
+        waiting = sorted((it for it in self._tenants.values() if it.waiting), key=lambda it: it.served_s)
+        if len(waiting) > 1 and 0 < sum(len(it.best_effort) for it in waiting) < len(self._rescuable):
+            waiting.sort(key=lambda it: len(it.best_effort) == it.waiting)
+        return waiting
+
     def _serve(self, request: Request) -> Request:
         tenant = self._tenants[request.attributes.tenant]
         self._count(tenant, request, -1)
@@ -176,6 +185,7 @@ class Queue:
     def _forget(self, request: Request) -> None:
         del self.waiting_since_s[request]
         self._rescuable.pop(request, None)
+        self._tenants[request.attributes.tenant].best_effort.discard(request)
 
     def _count(self, tenant: _Tenant, request: Request, sign: int) -> None:
         tenant.waiting += sign

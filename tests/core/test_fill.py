@@ -222,3 +222,13 @@ def test_a_quiet_night_does_not_keep_room_through_the_next_one():
         arrive(scheduler, 2, now=now, request_class="command")
     assert scheduler.deadlines.expected(12 * 3600 + 60)
     assert not scheduler.deadlines.expected(13 * 3600)
+
+
+def test_best_effort_work_goes_after_another_tenants_unless_that_can_wait():
+    scheduler = night(in_flight=1)
+    guest = Request(0, 2, Attributes(tenant="guest"), best_effort=True)
+    scheduler.admission.admit(guest, 0)
+    scheduler.offer(Window(guest, 2), 0)
+    commands = [arrive(scheduler, 2, request_class="command") for _ in range(3)]
+    recording = arrive(scheduler, 30, request_class="batch")
+    assert [serve_one(scheduler, 0) for _ in range(5)] == [*commands, guest, recording]
