@@ -15,7 +15,7 @@ import pytest
 from controller.backends.embedded import EmbeddedTritonError, Tuning, embedded_whisper
 from controller.backends.embedded import environment as interpreter
 from controller.backends.embedded.environment import Environment, build_once, prepare_environment
-from controller.backends.embedded.weights import prepare_weights
+from controller.backends.embedded.weights import prepare_short_encoder, prepare_weights
 from controller.cores import usable_cores
 
 
@@ -36,6 +36,32 @@ def test_an_interrupted_build_is_thrown_away(tmp_path):
         build_once(folder, interrupted)
     build_once(folder, lambda: (folder / "whole").mkdir(parents=True))
     assert [path.name for path in folder.glob("[a-z]*")] == ["whole"]
+
+
+@pytest.mark.parametrize("damage", [None, b"", b"\0" * 21], ids=["lost", "empty", "zeroed"])
+@pytest.mark.parametrize("name", ["source_config.json", "encoder.onnx", "weights.bin"])
+def test_a_damaged_file_in_the_cache_is_built_again(name, damage, tmp_path, monkeypatch):
+    files = {"convert": ["model.bin", "source_config.json"], "encoder_graph": ["encoder.onnx", "weights.bin"]}
+    content, built = b'{"fingerprint": "f0"}', []
+
+    def run_tool(_, tool, arguments, failure):
+        built.append(tool)
+        arguments[1].mkdir()
+        for file in files[tool]:
+            (arguments[1] / file).write_bytes(content)
+
+    def start():
+        prepare_short_encoder(str(tmp_path), prepare_weights(str(tmp_path), None), None, int8=True)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("controller.backends.embedded.weights.run_tool", run_tool)
+    start()
+    start()
+    assert built == list(files)
+    (file,) = tmp_path.rglob(name)
+    file.unlink() if damage is None else file.write_bytes(damage)
+    start()
+    assert file.read_bytes() == content
 
 
 def test_starts_at_the_same_moment_build_once(tmp_path):

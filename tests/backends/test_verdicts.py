@@ -1,9 +1,11 @@
 """Which weights get short windows under `auto`."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
+from controller.backends import embedded
 from controller.backends.embedded import EmbeddedTritonError, Tuning, verdicts
 from controller.backends.embedded.verdicts import VERSION, Verdict, own_verdicts, why_unqualified
 
@@ -35,6 +37,29 @@ def test_the_machines_own_verdict_overrules_a_shipped_pass(shipped, write, cause
     assert why_unqualified("f00d") is None
     write(own_verdicts())
     assert cause in why_unqualified("f00d")
+
+
+@pytest.mark.parametrize(
+    ("tuning", "fingerprint", "is_short"),
+    [
+        (Tuning("cpu"), "f00d", True),
+        (Tuning("cpu", compute_type="int8_float32"), "f00d", True),
+        (Tuning("cpu"), "beef", False),
+        (Tuning("cpu", compute_type="float32"), "f00d", False),
+        (Tuning("cuda", compute_type="int8"), "f00d", False),
+        (Tuning("cpu", short_windows="off"), "f00d", False),
+        (Tuning("cpu", compute_type="float32", short_windows="on"), "beef", True),
+    ],
+)
+def test_auto_runs_only_what_was_tried(tuning, fingerprint, is_short, monkeypatch):
+    PASSED.write(own_verdicts())
+    for step in ("prepare_environment", "prepare_weights", "prepare_short_encoder", "run_tool"):
+        monkeypatch.setattr(embedded, step, lambda *_, **__: None)
+    monkeypatch.setattr(embedded, "fingerprint_of", lambda _: fingerprint)
+    monkeypatch.setattr(embedded, "shipped_model", lambda _, parameters: parameters)
+    monkeypatch.setattr(embedded, "run_triton", lambda _, models, **__: nullcontext(models[0]))
+    with embedded.embedded_whisper(tuning=tuning) as parameters:
+        assert ("short_encoder" in parameters) == is_short
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,10 @@ class Tuning:
             if (count := getattr(self, name)) is not None and count < 1:
                 raise EmbeddedTritonError(f"{name} must be at least 1, not {count}.")
 
+    @property
+    def is_int8_on_cpu(self) -> bool:
+        return self.compute_type in (None, "auto") or "int8" in str(self.compute_type)
+
     def fitted(self, device: str, cores: int) -> "Tuning":
         on_gpu = device == "cuda"
         usual = -(-cores // _MAX_DEFAULT_THREADS)
@@ -88,12 +92,13 @@ def embedded_whisper(
     environment, tuning = prepare_environment(), tuning or Tuning()
     folder = prepare_weights(weights, environment)
     device = _choose_device(environment, folder, tuning)
-    short_windows = _choose_short_windows(weights, folder, device, tuning.short_windows)
+    short_windows = _choose_short_windows(weights, folder, device, tuning)
     tuning = replace(tuning, short_windows=short_windows).fitted(device, usable_cores())
     settings, files = asdict(tuning), {"folder": folder}
     if tuning.short_windows == "on":
-        int8 = tuning.compute_type == "auto" or "int8" in str(tuning.compute_type)
-        files["short_encoder"] = prepare_short_encoder(weights, folder, environment, int8=int8)
+        files["short_encoder"] = prepare_short_encoder(
+            weights, folder, environment, int8=tuning.is_int8_on_cpu
+        )
     announce(f"Starting Triton with {weights} ({', '.join(f'{key} {settings[key]}' for key in settings)})")
     # Any client may ask for this name, so a folder's path stays out of it.
     name = Path(weights).resolve().name if Path(weights).expanduser().is_dir() else weights
@@ -124,10 +129,10 @@ def timed_model(
     return shipped_model("whisper_timed", parameters | {"engine_name": name})
 
 
-def _choose_short_windows(weights: str, folder: Path, device: str, setting: str) -> str:
-    if setting != "auto":
-        return setting
-    if device == "cuda":
+def _choose_short_windows(weights: str, folder: Path, device: str, tuning: Tuning) -> str:
+    if tuning.short_windows != "auto":
+        return tuning.short_windows
+    if device == "cuda" or not tuning.is_int8_on_cpu:  # no verdict has tried these
         return "off"
     if cause := why_unqualified(fingerprint_of(folder)):
         command = f"shortcue qualify {shlex.quote(weights)} --audio FOLDER"

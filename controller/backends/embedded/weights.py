@@ -50,7 +50,14 @@ def prepare_weights(weights: str, environment: Environment) -> Path:
         announce(f"Converting {weights} for CTranslate2")
         run_tool(environment, "convert", [source, target], failure=f"Could not convert {weights}")
 
-    build_once(target, convert, usable=(target / "model.bin").exists)
+    def usable() -> bool:
+        try:
+            fingerprint_of(target)
+        except (OSError, ValueError):
+            return False
+        return (target / "model.bin").exists()
+
+    build_once(target, convert, usable=usable)
     return target
 
 
@@ -63,13 +70,21 @@ def prepare_short_encoder(weights: str, converted: Path, environment: Environmen
     """Return the folder of the encoder for short windows. It lies in the model's, and goes when that does."""
     precision = "int8" if int8 else "float32"
     target = converted / f"short-encoder-{_ENCODER_FORMAT}-{precision}"
+    checksum = target / "sha256"  # a damaged encoder would also run the full pass that checks a short one
 
     def build() -> None:
         arguments: list[str | Path] = [_checkpoint(weights), target, precision, fingerprint_of(converted)]
         announce(f"Building the encoder of {weights} for short windows")
         run_tool(environment, "encoder_graph", arguments, failure=f"Could not build the encoder of {weights}")
+        checksum.write_bytes(_encoder_digest(target))
 
-    build_once(target, build, usable=(target / "encoder.onnx").exists)
+    def usable() -> bool:
+        try:
+            return checksum.read_bytes() == _encoder_digest(target)
+        except OSError:
+            return False
+
+    build_once(target, build, usable=usable)
     return target
 
 
@@ -80,6 +95,14 @@ def run_tool(environment: Environment, tool: str, arguments: Sequence[str | Path
         variables=environment.variables | {"PYTHONPATH": str(shipped("triton_models").parent)},
         failure=failure,
     )
+
+
+def _encoder_digest(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for name in ("encoder.onnx", "weights.bin"):
+        with (folder / name).open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.digest()
 
 
 def _as_folder(weights: str) -> Path:
