@@ -8,7 +8,7 @@ differs from that by its wavering, and a pass that also mishears differs by more
 import asyncio
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from controller.backends.triton.backend import TritonBackend
 from controller.bench.accuracy import words_of
 from controller.bench.comparison import Comparison, Finding, Heard, Trial
 from controller.capacity.calibration_sweep import CalibrationError, Speech
+from controller.service.plausibility import loops
 
 LEAST_WORDS = 1000  # of which half a point is five
 _LEAST_AUDIO_S = LEAST_WORDS / 5  # nobody speaks faster
@@ -70,12 +71,16 @@ def qualify(
     delayed = [np.concatenate([delay, clip]) for clip in clips]
     with embedded_whisper(weights, tuning=Tuning("cpu", short_windows="on")) as triton:
         capabilities, short = asyncio.run(_transcribe(triton, progress(clips, "Short windows"), language))
-    if (words := sum(len(words_of(reply.text)) for reply in short)) < LEAST_WORDS:
-        raise _too_little(f"{words} words")
+    if not capabilities.fingerprint:
+        raise QualificationError(f"A verdict needs {weights} to keep its safetensors beside its config.json.")
+    _require_words(reply.text for reply in short)  # before the slow passes
     with embedded_whisper(weights, tuning=Tuning("cpu", short_windows="off")) as triton:
         _, full = asyncio.run(_transcribe(triton, progress(clips, "Full windows"), language))
         _, references = asyncio.run(_transcribe(triton, progress(delayed, "The reference"), language))
     trials = [Trial(*map(_heard, replies)) for replies in zip(references, full, short, strict=True)]
+    # One such loop would outweigh hundreds of the short pass's errors, and the daemon would repair it.
+    trials = [trial for trial in trials if not (loops(trial.reference.text) or loops(trial.full.text))]
+    _require_words(trial.reference.text for trial in trials)
     passes = Counter(reply.encoder_pass for reply in short)
     kept = Finding(
         passes[EncoderPass.SHORT] >= len(clips) / 2,  # or else it saves little, and has hardly been tried
@@ -93,7 +98,8 @@ async def _transcribe(
 
     async def send_in_turn() -> None:
         for number, clip in numbered:
-            replies[number] = await backend.transcribe(WindowQuery(clip, language=language, want_words=True))
+            named = language if number % 2 else None  # the verdict also serves clients who name none
+            replies[number] = await backend.transcribe(WindowQuery(clip, language=named, want_words=True))
 
     try:
         await backend.probe()
@@ -113,6 +119,13 @@ def _pieces(window: Window) -> Iterator[Samples]:
     else:
         for half in window.halves():
             yield from _pieces(half)
+
+
+def _require_words(texts: Iterable[str]) -> None:
+    """Copies of a file show nothing new, nor does the phrase that Whisper makes of every noise."""
+    different = {tuple(words_of(text)) for text in texts if not loops(text)}
+    if (words := sum(map(len, different))) < LEAST_WORDS:
+        raise _too_little(f"{words} words, repeats aside")
 
 
 def _too_little(found: str) -> QualificationError:

@@ -22,7 +22,11 @@ def qualify(
         ),
     ],
     language: Annotated[
-        str | None, typer.Option(help="What your clients send as `language`.", show_default="detected")
+        str | None,
+        typer.Option(
+            help="What your clients send as `language`. Half the clips still go without.",
+            show_default="detected",
+        ),
     ] = None,
     minutes: Annotated[float, typer.Option(min=8, max=600, help="The most audio to use.")] = 30,
 ) -> None:

@@ -4,7 +4,7 @@ import json
 import signal
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, repeat
 from types import SimpleNamespace
 
 import pytest
@@ -42,29 +42,40 @@ def audio(tmp_path_factory):
 
 @pytest.fixture
 def qualify(audio, tmp_path, monkeypatch):
-    """Runs the command. `short` and `full` give the reply to each clip, by its number in their turn."""
+    """Runs the command. `short` and `full` give the reply to each clip, by its number in their turn.
+
+    Every pass hears the clip's number as one more word, unless all the clips say the `same`.
+    """
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
-    def run(short, full=lambda _: reply(), folder=audio):
+    def run(short, full=lambda _: reply(), folder=audio, options=(), same=False, fingerprint="f00d"):
         @contextmanager
         def hosted(_, tuning):
             respond, numbers = {"on": short, "off": full}[tuning.short_windows], count()
-            yield SimpleNamespace(address=lambda _: respond(next(numbers)), model="")
 
-        can = replace(FULL, weights="mine", fingerprint="f00d")
+            def answer(query):
+                said = respond(number := next(numbers) % 32)
+                text = said.text if same else f"{said.text} {number}"
+                return replace(said, text=text, language=query.language or said.language)
+
+            yield SimpleNamespace(address=answer, model="")
+
+        can = replace(FULL, weights="mine", fingerprint=fingerprint)
         monkeypatch.setattr(qualification, "embedded_whisper", hosted)
         monkeypatch.setattr(qualification, "TritonBackend", lambda respond, _: FakeBackend(respond, can))
-        return CliRunner().invoke(app, ["qualify", "my/model", "--audio", str(folder)])
+        return CliRunner().invoke(app, ["qualify", "my/model", "--audio", str(folder), *options])
 
     return run
 
 
 def test_weights_that_only_waver_as_the_full_pass_does_pass(qualify):
-    def wavering(number):
-        return reply([*SENTENCE[:-1], f"word{number}"])
+    guesses = count()
 
-    result = qualify(lambda number: wavering(number + 100), wavering)
+    def wavering(_):
+        return reply([*SENTENCE[:-1], f"word{next(guesses)}"])
+
+    result = qualify(wavering, wavering)
     assert result.exit_code == 0, result.output
     assert "32 with short windows, 32 without" in result.output
     assert "Passed over" in result.output
@@ -75,7 +86,7 @@ def test_weights_that_only_waver_as_the_full_pass_does_pass(qualify):
 @pytest.mark.parametrize(
     ("short", "finding"),
     [
-        (lambda number: reply(SENTENCE[:-1] if number < 6 else SENTENCE), "Errors in 1184 words"),
+        (lambda number: reply(SENTENCE[:-1] if number < 7 else SENTENCE), "Errors in 1216 words"),
         (lambda number: reply(language="de" if number < 1 else "en"), "Wrong languages"),
         (lambda number: reply(SENTENCE if number else ["again"] * 37), "New loops: 1"),
         (lambda number: reply(late_s=0.3 * (number < 2)), "Words that moved"),
@@ -86,6 +97,28 @@ def test_weights_that_do_worse_in_any_way_fail(qualify, short, finding):
     result = qualify(short)
     assert (result.exit_code, f"FAIL {finding}" in result.output) == (1, True), result.output
     assert "did not pass" in why_unqualified("f00d")
+
+
+def test_a_loop_of_the_full_pass_excuses_no_error_of_the_short(qualify):
+    replies = chain([reply(["again"] * 200)], repeat(reply()))
+    result = qualify(lambda _: reply(SENTENCE[:-2]), lambda _: next(replies))
+    assert (result.exit_code, "FAIL Errors in" in result.output) == (1, True), result.output
+
+
+def test_detection_is_tried_even_if_clients_name_the_language(qualify):
+    result = qualify(lambda _: reply(language="de"), options=["--language", "en"])
+    assert "FAIL Wrong languages in 32 sentences: 16 with" in result.output
+
+
+@pytest.mark.parametrize(("words", "same"), [(SENTENCE, True), (["again"] * 200, False)])
+def test_repeats_and_loops_are_no_evidence(qualify, words, same):
+    result = qualify(lambda _: reply(words), lambda _: reply(words), same=same)
+    assert (result.exit_code, "needs 1000 words" in result.output) == (2, True), result.output
+
+
+def test_weights_without_a_fingerprint_get_no_verdict_that_others_would_share(qualify):
+    assert qualify(lambda _: reply(), fingerprint="").exit_code == 2
+    assert not list(own_verdicts().iterdir())
 
 
 def test_too_little_speech_gives_no_verdict(qualify, tmp_path):
