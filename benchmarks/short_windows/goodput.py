@@ -13,7 +13,7 @@ import yaml
 
 from benchmarks.results import FIRST_SEED, ROOT, Figure, Measurement
 from controller.backends.embedded import Tuning
-from controller.bench.benchmark import _step as step_of
+from controller.bench.benchmark import step_of
 from controller.bench.engine import Engine, EngineChoice
 from controller.bench.loads import Load, RateSearch, Step, steady_load
 from controller.bench.record import record_of

@@ -189,7 +189,7 @@ class Benchmark:
             with tempfile.TemporaryDirectory(prefix="shortcue-bench-") as folder:
                 load = steady_load(self._load, rate_per_s, span_s, Path(folder))
                 record = self._send(load, setup, engines, f"{search.label} at {rate_per_s:g} a second", [])
-            step = _step(rate_per_s, record)
+            step = step_of(rate_per_s, record)
             search.add(step)
             self._measured(f"{record.label}: {step.verdict}")
 
@@ -205,7 +205,7 @@ def _setups_for(load: Load, names: Sequence[str]) -> list[Setup]:
     return setups
 
 
-def _step(rate_per_s: float, record: Record) -> Step:
+def step_of(rate_per_s: float, record: Record) -> Step:
     stays = [(each.offset_s, each.offset_s + each.latency_s) for each in record.requests]
     return Step(
         rate_per_s=rate_per_s,
