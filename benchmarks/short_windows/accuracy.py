@@ -23,8 +23,8 @@ from controller.bench.comparison import MOST_EXTRA_ERROR_POINTS, Comparison, Fin
 from controller.bench.qualification import LEAST_WORDS
 from controller.languages import parse_language
 
-# The most clips of each kind, since full passes are slow.
-COUNTS = {"tiny": 100, "base": None, "small": 40, "large-v3-turbo": 14}
+# The most clips of each kind, since full passes are slow. Weights can fail on a part, but pass only on all.
+COUNTS = {"tiny": None, "base": None, "small": 40, "large-v3-turbo": 14}
 DIGITS = dict(enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]))
 
 
@@ -37,7 +37,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def measure(options: Namespace) -> Measurement:
-    figures, counts, failed = [], [], []
+    figures, counts, unqualified = [], [], []
     for size in options.sizes:
         whisper = f"openai/whisper-{size}"
         spoken = transcripts.utterances(options.data, options.count or COUNTS[size])
@@ -56,9 +56,11 @@ def measure(options: Namespace) -> Measurement:
         }
         findings = _findings(kinds, Comparison(trials), spoken, short)
         print(whisper, *(f"{'ok  ' if each.holds else 'FAIL'} {each.text}" for each in findings), sep="\n")
-        if options.verdicts:
+        passed = all(each.holds for each in findings)
+        is_open = passed and len(spoken) < len(transcripts.utterances(options.data, None))
+        if options.verdicts and not is_open:
             fingerprint = fingerprint_of(prepare_weights(whisper, prepare_environment()))
-            passed, texts = all(each.holds for each in findings), tuple(each.text for each in findings)
+            texts = tuple(each.text for each in findings)
             today = datetime.now(UTC).date().isoformat()
             verdicts.Verdict(verdicts.VERSION, whisper, fingerprint, today, passed, texts).write(
                 options.verdicts
@@ -67,11 +69,11 @@ def measure(options: Namespace) -> Measurement:
             Figure(f"{size}, {kind}", each.extra_error_points, target=MOST_EXTRA_ERROR_POINTS)
             for kind, each in kinds.items()
         ]
-        failed += [] if all(each.holds for each in findings) else [size]
+        unqualified += [] if passed and not is_open else [size]
         counts.append(str(sum(each.kind == CLEAN for each in spoken)))
     return Measurement(
         f"Points of word errors added, in {', '.join(counts)} sentences. Noise is {NOISE_BELOW_DB} dB down."
-        + f" Not qualified: {', '.join(failed)}." * bool(failed),
+        + f" Not qualified: {', '.join(unqualified)}." * bool(unqualified),
         figures,
     )
 
