@@ -27,7 +27,7 @@ from controller.core.settings import Goal, Settings
 
 _LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.1, 0.6, 1.5
 _SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
-_LEAST_GAIN = 0.02  # even past a knee, a window in hand hides the time between two
+_LEAST_GAIN = 0.02  # even past a knee, a window in hand hides the time between two, the first most of all
 
 
 class Fill(StrEnum):
@@ -121,7 +121,8 @@ def price(
         )
 
     def throughput(level: int) -> float:
-        return model.windows_per_s(level, neighbour_tokens) / most_per_s + _LEAST_GAIN * math.log(level)
+        in_hand = _LEAST_GAIN * (math.log(level) + (level > model.knee))
+        return model.windows_per_s(level, neighbour_tokens) / most_per_s + in_hand
 
     # Past some point all are late already, and one more looks harmless. So it is held against half, too.
     harm, gain, lower = missed(concurrency), throughput(concurrency), {concurrency - 1, concurrency // 2}

@@ -236,11 +236,13 @@ def test_turning_learning_off_ends_a_probe():
     assert replica.limit == replica.settled_limit
 
 
-def test_an_engine_with_slots_is_never_probed_below_them():
-    simulation = simulation_of(SlotsModel(8, 0.6, 0.0), [(300, 20)])
-    (replica,) = simulation.scheduler.replicas
+@pytest.mark.parametrize("seed", range(4))
+def test_an_engine_with_slots_keeps_them_all_under_windows_that_are_all_alike(seed):
+    scheduler, engine = Scheduler(SETTINGS), SlotsModel(8, 0.6, 0.02).start(random.Random(seed))
+    (replica,) = scheduler.replicas
     replica.state_knee(8)
-    for tenth in range(200):
+    simulation = Simulation(scheduler, [engine], [Arrival(0.0, 4, Attributes(), 3.0)] * 400)
+    for tenth in range(400):
         simulation.run(tenth / 10)
         assert replica.limit >= 8
 

@@ -103,10 +103,9 @@ class _Candidate(NamedTuple):
         return 2 * self.independent_samples * math.log(error_ratio)
 
 
-def _solve(
-    design: NDArray[np.float64], knee: float, starts_one_a_step: bool, *, stalls: bool = True
-) -> _Candidate:
-    basis = _FROM_SHARED if stalls else _FROM_SHARED[:, :3]
+def _solve(design: NDArray[np.float64], knee: float, starts_one_a_step: bool, terms: int = 4) -> _Candidate:
+    """With only so many of (a, b, h, p)."""
+    basis = _FROM_SHARED[:, :terms]
     parts_s, error = nnls(design @ basis, np.ones(len(design)), maxiter=200)
     error = math.hypot(error, _MODEL_ERROR * math.sqrt(len(design)))
     return _Candidate(error, knee, starts_one_a_step, basis @ parts_s, design)
@@ -159,7 +158,9 @@ def _audio_share(table: NDArray[np.float64], last: LatencyModel) -> float:
 
 def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool, audio_share: float) -> Fit:
     (stalling,) = _candidates(table, [knee], False, counted=False)
-    best = _solve(stalling.design, knee, False, stalls=False)
+    # At one concurrency, slots that slow each other look like slow slots. The doubt must not close any.
+    blocking, crowded = (_solve(stalling.design, knee, False, terms) for terms in (2, 3))
+    best = crowded if crowded.evidence(blocking.error / crowded.error) > _ENOUGH_EVIDENCE else blocking
     if knee == math.inf or stalling.evidence(best.error / stalling.error) > _ENOUGH_EVIDENCE:
         kinds = (presumed_one_a_step, not presumed_one_a_step)
         presumed, other = (_candidates(table, [knee], kind, counted=True)[0] for kind in kinds)

@@ -23,7 +23,7 @@ from controller.core.request import Request
 _SPARE_SERVICE = 0.25  # the share of its service that a request is to have in hand
 # Deferring a looser one is a bet that the overload goes on, and pays in proportion to the cost saved. So its
 # predicted wait is multiplied by (costliest / this one's cost) / _EVEN_BET_COST_RATIO, up to _MOST_CAUTION.
-_EVEN_BET_COST_RATIO, _MOST_CAUTION = 2.0, 1.25
+_EVEN_BET_COST_RATIO, _MOST_CAUTION = 3.0, 1.5
 _LEAST_SHARE_LEFT = 0.1
 _URGENT_LATENESS = 1.15  # latency over allowance
 # Triage looks at this many of the most urgent, and is repeated after a third as many turns.
