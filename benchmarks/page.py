@@ -12,8 +12,8 @@ PAGE = ROOT / "docs" / "results.md"
 _SUFFIXES = ("", "%", "/s")  # any other unit stands once, in the name of its row
 
 INTRODUCTION = f"""
-`python -m benchmarks run NAME` repeats a measurement, and `python -m benchmarks page` generates this page
-from [the results](../benchmarks/results), which record each command and date.
+`python -m benchmarks run NAME` repeats a measurement. `python -m benchmarks page` generates this from
+[the results](../benchmarks/results).
 
 Each method ends with its benchmark's name, engine and commit. *Simulated* is the daemon's scheduler on
 virtual time, *modelled* is real Triton with timers in place of Whisper, and *real* is Whisper. A request
@@ -27,20 +27,17 @@ The last column compares shortcue with the best alternative, where *level* means
 SECTIONS = {
     "scheduling": (
         "Scheduling",
-        """Reordering creates no capacity: under overload, most requests are on time because a few are much
-        later. FCFS, SJF and HRRN are [fixed orders](scheduling.md#the-orders).""",
+        """FCFS, SJF and HRRN are [fixed orders](scheduling.md#the-orders).""",
     ),
     "rivals": (
         "Against the alternatives",
-        """HAProxy can queue uploads by size, and Triton has priority levels, which need clients to cut and
-        rank their own audio. Both were tuned for each load, and shortcue was told only the objectives.""",
+        """HAProxy queues uploads by size, and Triton by priority. Both were tuned for each load.""",
     ),
     "overload": ("Overload and faults", ""),
     "models": ("Several models", ""),
     "transcripts": (
         "Transcripts",
-        """Whisper sometimes skips speech or invents words, so the daemon checks each transcript. Release
-        cb09dd7 predates these checks. The speech is from LibriSpeech, FLEURS and LJ Speech.""",
+        """Release cb09dd7 predates the transcript checks. The speech is from LibriSpeech, FLEURS and LJ Speech.""",
     ),
     "short_windows": ("Short windows", "Single words are from the Free Spoken Digit Dataset."),
     "live": ("Live transcription", "An utterance ends after a pause of 500 ms, which its latency includes."),

@@ -51,7 +51,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 def measure(options: Namespace) -> Measurement:
     return Measurement(
-        f"A new daemon has {options.seconds / 2:g} s to learn four replicas of unequal speed, and {CLIENTS} "
-        f"clients then keep it busy for {options.seconds:g} s.",
+        f"{CLIENTS} clients keep four replicas busy for {options.seconds:g} s, after the daemon has had "
+        f"{options.seconds / 2:g} s to learn them.",
         asyncio.run(alone_and_together(options.seconds)),
     )

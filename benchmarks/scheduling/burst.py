@@ -59,5 +59,5 @@ def measure(options: Namespace) -> Measurement:
         "The load of [Makwana et al.](https://arxiv.org/abs/2603.11273), 20 s at 1.4 times capacity, meets a "
         "model of their A100. The SLOs are P50 within 1.2 s, and either P99 within 14 s or P90 within 9.5 s. "
         f"Latencies are medians of {options.seeds} bursts.",
-        [*figures, Figure("Worst P90 over that with no daemon", worst, target=WORST_P90)],
+        [*figures, Figure("Worst P90 over no daemon's", worst, target=WORST_P90)],
     )

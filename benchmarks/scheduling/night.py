@@ -54,7 +54,7 @@ def measure(options: Namespace) -> Measurement:
             Figure(f"`{engine}`, recordings done", ours_s, "s", {"No daemon": direct_s}, target=most_s),
         ]
     return Measurement(
-        f"{options.calls} ten-minute recordings, due in 6 h, arrive at once. Two commands a second are due "
-        f"in 800 ms each. The daemon starts with nothing learned. These are means of {options.seeds} seeds.",
+        f"{options.calls} ten-minute recordings, due in 6 h, reach a cold daemon at once. Two commands a "
+        f"second are due in 800 ms. Means of {options.seeds} seeds.",
         figures,
     )

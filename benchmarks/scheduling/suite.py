@@ -144,9 +144,9 @@ def measure(options: Namespace) -> Measurement:
     tails = [each.adaptive.p99_s / each.direct.p99_s for each in results]
     figures = [
         Figure("Missed, mean", ours, "%", {"No daemon": direct, "Best hand-set": hand_set}),
-        Figure("Cases near the best hand-set choice", near, "%", better="higher", target=95),
-        Figure("Cases with more misses than no daemon", worse, target=0),
-        Figure("P99 over that with no daemon, median", median(tails)),
+        Figure("Cases near the hand-set", near, "%", better="higher", target=95),
+        Figure("Cases worse than no daemon", worse, target=0),
+        Figure("P99 over no daemon's, median", median(tails)),
     ]
     if overloads := [each for each in results if each.load == "overload"]:
         kept = {
@@ -161,16 +161,15 @@ def measure(options: Namespace) -> Measurement:
                 Figure(f"Throughput kept in overload, {name}", ours, "%", theirs, "higher", 100 * KEPT_SHARE)
             )
         torn = [each for each in overloads if not is_near(each.hand_set_at_full_throughput, each.hand_set)]
-        figures.append(Figure("Overloads in which no hand-set choice meets both targets", len(torn)))
+        figures.append(Figure("Overloads where no hand-set meets both targets", len(torn)))
         if torn:
             ours, theirs = (
                 100 * fmean(getattr(it, setup).miss_rate for it in torn)
                 for setup in ("adaptive", "hand_set_at_full_throughput")
             )
-            figures.append(Figure("Missed in those, mean", ours, "%", {"Hand-set for throughput": theirs}))
+            figures.append(Figure("Missed in those, mean", ours, "%", {"Best at 98%": theirs}))
     return Measurement(
-        f"Each of {options.cases} cases draws an engine, a mix of lengths, a load, and two to four SLOs. "
-        "The best hand-set choice is the fixed order and limit that did best on that very case. *Near* means "
-        f"at most {ALLOWED_RATIO} times its misses, plus {ALLOWED_POINTS} points.",
+        f"{options.cases} cases each draw an engine, lengths, a load and SLOs. The hand-set order and limit "
+        f"are that case's best. *Near* is {ALLOWED_RATIO} times their misses, plus {ALLOWED_POINTS} points.",
         figures,
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from controller.backends.embedded import (
     Tuning,
     embedded_whisper,
 )
+from controller.backends.openai.channel import API_KEY_VARIABLE
 from controller.backends.server import KINDS, Server, distinct_servers
 from controller.policy import Policy
 from controller.policy.schema import ModelPolicy
@@ -189,6 +191,12 @@ class Flags:
             return {"": Embedded(self.model or DEFAULT_WEIGHTS, self.max_tokens, self.tuning, policy)}
         if given := [f"--{kind}" for kind in self.addresses] + ["--model"] * bool(self.model):
             raise AddressError(f"The policy lists models, so {' and '.join(given)} cannot be given too.")
+        sharing = [model.name for model in policy.models if model.openai and not model.key_variable]
+        if len(sharing) > 1 and os.environ.get(API_KEY_VARIABLE):
+            raise AddressError(
+                f"{' and '.join(sharing)} would each be sent the key in {API_KEY_VARIABLE}. Give them a "
+                "key_variable, which may be that one, or one that is not set."
+            )
         return {model.name: self._listed(model, policy) for model in policy.models}
 
     def _listed(self, model: ModelPolicy, policy: Policy) -> Source:

@@ -11,11 +11,13 @@ import pytest
 from typer.testing import CliRunner
 from websockets.exceptions import ConnectionClosed
 
-from controller.backends.backend import BackendError, UnsuitableModelError
+from controller.backends.backend import AddressError, BackendError, UnsuitableModelError
 from controller.cli import app
 from controller.core.cost.latency import LatencyModel
 from controller.core.replicas import ReplicaProfile
+from controller.policy import Policy
 from controller.service.events import Served
+from controller.service.sources import Flags
 from controller.traces.reading import read_traffic
 from tests.support.fake_backend import until
 from tests.support.mock_vllm import MockVllm
@@ -249,6 +251,16 @@ async def test_each_openai_compatible_model_is_sent_its_own_key(tmp_path, monkey
                 "vendor",
             ]
     assert len(ours.keys) == len(theirs.keys) == 1 and ours.keys != theirs.keys
+
+
+def test_the_default_key_is_not_sent_to_two_models_unasked(monkeypatch):
+    models = [{"name": name, "openai": f"http://{name}.invalid"} for name in ("own", "vendor")]
+    policy = Policy.model_validate({"version": 1, "models": models})
+    monkeypatch.delenv("SHORTCUE_BACKEND_API_KEY", raising=False)
+    assert list(Flags().sources(policy)) == ["own", "vendor"]
+    monkeypatch.setenv("SHORTCUE_BACKEND_API_KEY", "of-ours")
+    with pytest.raises(AddressError, match="own and vendor would each be sent the key"):
+        Flags().sources(policy)
 
 
 async def test_overflow_follows_a_chain_and_its_matches(tmp_path):
