@@ -37,7 +37,7 @@ SECTIONS = {
     "models": ("Several models", ""),
     "transcripts": (
         "Transcripts",
-        """Release cb09dd7 predates the transcript checks. The speech is from LibriSpeech, FLEURS and LJ Speech.""",
+        "Release cb09dd7 predates the checks. The speech is from LibriSpeech, FLEURS and LJ Speech.",
     ),
     "short_windows": ("Short windows", "Single words are from the Free Spoken Digit Dataset."),
     "live": ("Live transcription", "An utterance ends after a pause of 500 ms, which its latency includes."),

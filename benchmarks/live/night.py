@@ -69,8 +69,7 @@ def measure(options: Namespace) -> Measurement:
         ours, theirs = (play(path, options.seed, direct=direct) for direct in (False, True))
     on_time, most_s = {"No daemon": theirs.on_time_percent}, MOST_SLOWDOWN * theirs.recordings_s
     return Measurement(
-        f"Locust sends `a100` {options.calls} ten-minute recordings at once, due in 6 h, and {ours.commands} "
-        "commands at two a second, due in 800 ms each. The daemon starts with nothing learned.",
+        f"Locust sends `a100` the load of `night`: {options.calls} recordings and {ours.commands} commands.",
         [
             Figure("Commands on time", ours.on_time_percent, "%", on_time, "higher", target=97),
             Figure("Refused or failed", ours.refused, "", {"No daemon": theirs.refused}, target=0),
