@@ -7,12 +7,13 @@ order that ignores deadlines, the first tight request to queue cuts it short.
 
 import math
 
-from controller.control.observe import RISKY_SHARE, Observation
+from controller.control.observe import Observation
 from controller.control.regimes import Cause, Trigger
 from controller.core.orders import OrderName
 from controller.core.settings import Settings
 
 PLAN_LIFE_S = 10.0  # after its snapshot
+_RISKY_BACKLOG = 0.25  # of the tightest objective's time, which is also the shortest pause
 
 
 class Gate:
@@ -20,8 +21,8 @@ class Gate:
         self._objectives = settings.objectives
         self._tightest = min(settings.objectives, key=lambda objective: objective.within_s)
         self._sensitivity = settings.gate_sensitivity
-        # It is also the shortest pause. A loose objective must not blind the gate.
-        self._risky_s = RISKY_SHARE * min(self._tightest.within_s, PLAN_LIFE_S) / self._sensitivity
+        # A loose objective must not blind the gate.
+        self._risky_s = _RISKY_BACKLOG * min(self._tightest.within_s, PLAN_LIFE_S) / self._sensitivity
         self._trouble_since_s = math.inf
         self._paused_until_s = -math.inf
         self._regime = self._tight_requests = 0  # when it last opened

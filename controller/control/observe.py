@@ -11,8 +11,8 @@ from controller.core.scheduler import Scheduler
 from controller.core.slo import Objective
 
 MOST_REPLAYED = 600  # windows of the newest that wait, and as many of the forecast. It bounds a plan's time.
-RISKY_SHARE = 0.5  # of an objective's time
 _WAITING_COUNTED = 32
+_SLOW_SHARE_OF_ALLOWANCE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class _Tail:
 
     def is_slow(self, request: Request, now: float) -> bool:
         allowance_s = self.objective.allowance_s(request.audio_s)
-        return now - request.arrived_s > RISKY_SHARE * allowance_s
+        return now - request.arrived_s > _SLOW_SHARE_OF_ALLOWANCE * allowance_s
 
     def ended(self, request: Request) -> None:
         slow = self.is_slow(request, request.ended_s)

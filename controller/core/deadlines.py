@@ -150,7 +150,9 @@ class Deadlines:
             for each in taken
         ]
         if request.client_deadline_s < math.inf:
-            deadlines.append(Deadline(request.client_deadline_s, tight=False))
+            # Asking for it sooner must not demote a tight request.
+            least_s = min((each.window_allowance_s for each in taken), default=math.inf)
+            deadlines.append(Deadline(request.client_deadline_s, least_s < self.tight_below_s, 0.0, least_s))
         request.deadlines = tuple(sorted(deadlines))
 
     def rejudge(self, request: Request) -> bool:

@@ -24,8 +24,8 @@ from controller.core.settings import Settings
 _FITS_PER_TURNOVER = 4  # of the recent samples
 _SIZE_MEMORY_WINDOWS, _CONCURRENCY_MEMORY_WINDOWS = 100, 20
 _LOADED_SHARE = 0.85  # of its capacity
-_FIRST_WINDOWS = 4
-_SHARE_OF_TIMEOUT = 0.05  # an answer that took this much of it earns one more slot
+_FIRST_WINDOWS = 2
+_SLOTS_PER_SPARE_LATENCY = 0.05  # so an answer in about a twentieth of the timeout earns one more
 _READINGS_FOR_A_KNEE = 3
 _STALL_LATENCIES, _LEAST_STALL_S = 10.0, 5.0
 
@@ -235,7 +235,8 @@ class Replica:
             return False
         self._silent_since_s, self._silent_before_idle_s = now, 0.0
         self.breaker.succeeded(window)
-        self._slow_start += _SHARE_OF_TIMEOUT * self._settings.window_timeout_s / sample.latency_s
+        spare = self._settings.window_timeout_s / sample.latency_s - 2  # past half the timeout it earns none
+        self._slow_start += _SLOTS_PER_SPARE_LATENCY * max(0.0, spare)
         refit_due = self._settings.learning and self._learn(sample)
         self._update()
         return refit_due
@@ -324,7 +325,7 @@ class Replica:
         is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
         self._is_probed = settings.learning and self._fit is not None and is_probe(self._answered)
         if self._fit and self._is_probed and is_batch_gain_in_doubt(self._fit, self.mean_tokens):
-            whole = min(whole, _FIRST_WINDOWS // 2)
+            whole = min(whole, _FIRST_WINDOWS)
         # Half is ours however much others send, so that they cannot starve us.
         limit = settings.in_flight or max(math.ceil(whole / 2), round(whole - self.others))
         if not settings.observing and breaker.cap > 2 * limit:
@@ -333,7 +334,7 @@ class Replica:
         self.limit = int(min(limit, trusted))
         self.loose_limit = math.inf  # for work without the tightest deadline
         if is_cautious and settings.learning and not settings.in_flight and not settings.observing:
-            # Caution about the unknown is no reason to keep tight work waiting.
+            # Caution about the unknown is no reason to keep tight work behind looser.
             self.loose_limit, self.limit = limit, int(min(KNEE_MARGIN * limit + 1, trusted))
         self._most_running = trusted if settings.observing else self.limit
         self.window_cost_s = (

@@ -197,7 +197,9 @@ class Scheduler:
         is_tight = request.is_tight
         for index in free:
             replica = self.replicas[index]
-            if len(replica.running) >= replica.loose_limit and not is_tight:
+            if len(replica.running) >= replica.loose_limit and (
+                not is_tight or all(window.request.is_tight for window in replica.running)
+            ):
                 continue
             is_free = bid == math.inf or (is_tight and replica.is_probed_past_knee)
             if is_free or self._prices.of_next(replica, self.deadlines, now, is_tight=is_tight) <= bid:

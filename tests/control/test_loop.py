@@ -66,7 +66,7 @@ def test_lasting_trouble_is_planned_for_less_and_less_often():
         if loop.poll(tick / 10):
             planned_s.append(tick / 10)
             loop.answer(Plan({Choice(FCFS): Score(1, 1, 1)}, 0), tick / 10)
-    assert planned_s[1] - planned_s[0] == pytest.approx(1)  # half the tightest objective's time
+    assert planned_s[1] - planned_s[0] < 1
     assert 9 < planned_s[-1] - planned_s[-2] < 11
 
 

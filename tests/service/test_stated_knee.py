@@ -64,7 +64,7 @@ async def test_with_nothing_saved_the_limit_starts_from_what_the_model_says():
         assert dispatcher.scheduler.replicas[0].limit == 4
 
 
-@pytest.mark.parametrize("window_s", [10, 25])
+@pytest.mark.parametrize("window_s", [10, 25, 45])
 @virtually
 async def test_a_cold_start_does_not_flood_a_slow_engine_that_says_nothing(window_s):
     async with dispatching(Server(SlotsModel(1, window_s, 0.0))) as dispatcher:

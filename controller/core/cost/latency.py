@@ -27,7 +27,7 @@ from controller.core.cost.kappa import DEFAULT_KAPPA
 from controller.core.request import Window
 
 _LEAST_START_INTERVAL_S = 0.005  # or a model with no stalls would never see evidence of any
-_KNEE_SHARPNESS = 11  # between a batch of mixed lengths and one of whole windows
+_KNEE_SHARPNESS = 14  # between a batch of mixed lengths and one of whole windows
 
 Number = TypeVar("Number", float, NDArray[np.float64])
 
