@@ -43,12 +43,12 @@ def reach(fitted_up_to: float) -> int:
     return max(STARTING_LIMIT, round(_REACH * fitted_up_to))
 
 
-def is_probe(answered: int) -> bool:
-    """Whether a replica that has answered so many windows is being probed."""
+def is_probe(answered: int, draining: float = 0.0) -> bool:
+    """Whether a replica that has answered so many is being probed. A probe below must first drain it."""
     start = _PROBE_WINDOWS * _PROBE_BACKOFF
     while start * _PROBE_BACKOFF <= answered:
         start *= _PROBE_BACKOFF
-    return start <= answered < start + _PROBE_WINDOWS
+    return start <= answered < start + max(_PROBE_WINDOWS, draining + _PROBE_WINDOWS / 2)
 
 
 def is_batch_gain_in_doubt(fit: Fit, mean_tokens: float) -> bool:

@@ -324,7 +324,8 @@ class Replica:
         whole = min(self._learned_limit, self._slow_start if settings.learning else math.inf)
         is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
         self._is_probed = settings.learning and self._fit is not None and is_probe(self._answered)
-        if self._fit and self._is_probed and is_batch_gain_in_doubt(self._fit, self.mean_tokens):
+        may_probe_below = settings.learning and is_probe(self._answered, self.mean_concurrency)
+        if self._fit and may_probe_below and is_batch_gain_in_doubt(self._fit, self.mean_tokens):
             whole = min(whole, _FIRST_WINDOWS)
         # Half is ours however much others send, so that they cannot starve us.
         limit = settings.in_flight or max(math.ceil(whole / 2), round(whole - self.others))
