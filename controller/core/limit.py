@@ -48,7 +48,10 @@ def is_probe(answered: int, draining: float = 0.0) -> bool:
     start = _PROBE_WINDOWS * _PROBE_BACKOFF
     while start * _PROBE_BACKOFF <= answered:
         start *= _PROBE_BACKOFF
-    return start <= answered < start + max(_PROBE_WINDOWS, draining + _PROBE_WINDOWS / 2)
+    windows = max(_PROBE_WINDOWS, draining + _PROBE_WINDOWS / 2)
+    return (
+        start <= answered < start + windows and 2 * draining < start
+    )  # a large batch drains too slowly at first
 
 
 def is_batch_gain_in_doubt(fit: Fit, mean_tokens: float) -> bool:

@@ -284,7 +284,7 @@ class Replica:
             for concurrency in (present, self._busiest)
         )
         self._busiest = max(self._busiest, self.mean_concurrency)
-        is_calm = lately < _LOADED_SHARE * most
+        is_calm = lately < _LOADED_SHARE * most and present <= self.model.knee
         knee = stated if self._counted_knee == math.inf else self._counted_knee
         fit = fit_latency(
             self.samples.all,
