@@ -49,9 +49,8 @@ def is_probe(answered: int, draining: float = 0.0) -> bool:
     while start * _PROBE_BACKOFF <= answered:
         start *= _PROBE_BACKOFF
     windows = max(_PROBE_WINDOWS, draining + _PROBE_WINDOWS / 2)
-    return (
-        start <= answered < start + windows and 2 * draining < start
-    )  # a large batch drains too slowly at first
+    # A large batch waits for a later probe, which is a smaller part of its life.
+    return start <= answered < start + windows and 2 * draining < start
 
 
 def is_batch_gain_in_doubt(fit: Fit, mean_tokens: float) -> bool:

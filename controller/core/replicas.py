@@ -276,9 +276,7 @@ class Replica:
         self._since_fit = 0
         stated = math.inf if self._runs_more_than_stated else self._stated_knee
         # Windows that run nearly alone say little of capacity, and must not undo what a full engine showed.
-        present = min(
-            self.mean_concurrency, len(self.running) + 1 + self.others
-        )  # the mean lags a burst's end
+        present = min(self.mean_concurrency, len(self.running) + 1 + self.others)  # the mean lags
         lately, most = (
             self._full_model.windows_per_s(min(concurrency, self._learned_limit), self.mean_tokens)
             for concurrency in (present, self._busiest)
