@@ -34,7 +34,7 @@ DICTATION = {
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--whisper", default="openai/whisper-base", metavar="MODEL")
-    parser.add_argument("--step", type=float, default=15, help="seconds at each rate")
+    parser.add_argument("--step", type=float, default=25, help="seconds at each rate")
 
 
 def measure(options: Namespace) -> Measurement:
@@ -49,9 +49,9 @@ def measure(options: Namespace) -> Measurement:
         (file := Path(folder, "mix.yaml")).write_text(yaml.safe_dump(scenario), "utf-8")
         mix = Load(str(file), FIRST_SEED)
         with closing(searching(options, mix, "adaptive", "on")) as steps:
-            ours = next(it.highest_per_s for it in steps if len(it.steps) >= 3 and it.highest_per_s)
+            ours = next(it.highest_per_s for it in steps if len(it.steps) >= 4 and it.highest_per_s)
         with closing(searching(options, mix, "direct", "off")) as steps:
-            direct = next(it.fails_at_per_s for it in steps if len(it.steps) >= 2 and it.fails_at_per_s)
+            direct = next(it.fails_at_per_s for it in steps if len(it.steps) >= 4 and it.fails_at_per_s)
     return Measurement(
         f"Locust sends {options.whisper} commands (P95 within 2 s) and dictation, for {options.step:g} s or "
         f"{LEAST_REQUESTS} requests at each rate. Triton's is the lowest rate that failed.",
