@@ -32,10 +32,9 @@ def limit_for(model: LatencyModel, mean_tokens: float, fitted_up_to: float) -> i
     knee = 1 + bisect_left(
         range(1, MAX_LIMIT), enough_per_s, key=lambda it: model.windows_per_s(it, mean_tokens)
     )
-    if model.knee == math.inf:
-        # Chance delays look like stalls, for more windows start during a slow one. So a fit can see no gain
-        # in a batch that has much, and a limit of 2 would then never show it to be wrong.
-        knee = max(knee, STARTING_LIMIT)
+    # Chance delays look like stalls, for more windows start during a slow one. So a fit can see no gain in
+    # a batch that has much, and a limit of 2 would then never show it to be wrong.
+    knee = max(knee, int(min(model.knee, STARTING_LIMIT)))
     return min(round(KNEE_MARGIN * knee + 1), reach(fitted_up_to), MAX_LIMIT)
 
 
