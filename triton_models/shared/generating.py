@@ -40,6 +40,13 @@ class Generation:
     no_speech_prob: float | None = None
     token_logprobs: tuple[float, ...] = ()  # the terms of `logprob`, which only an opening needs
 
+    @classmethod
+    def of(cls, output: Any, end_of_text: int, no_speech_prob: float | None = None) -> "Generation":
+        """From a `CompletionOutput`, which vLLM and TensorRT-LLM shape alike."""
+        logprobs = tuple(step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True))
+        token_ids = tuple(i for i in output.token_ids if i != end_of_text)
+        return cls(token_ids, sum(logprobs), output.finish_reason == "length", no_speech_prob, logprobs)
+
 
 class Generator(Protocol):
     """Each call is one request to the engine. Cancelling the task must abort it.

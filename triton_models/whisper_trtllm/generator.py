@@ -78,14 +78,7 @@ class TrtllmGenerator:
             sampling.logits_processor = []
             self._llm._prepare_sampling_params(sampling)
             sampling.logits_processor.append(OpeningProcessor(opening))
-        output = await self._run(samples, prefix, sampling)
-        logprobs = tuple(step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True))
-        return Generation(
-            token_ids=tuple(i for i in output.token_ids if i != self._vocabulary.end_of_text),
-            logprob=sum(logprobs),
-            cut_off=output.finish_reason == "length",
-            token_logprobs=logprobs,
-        )
+        return Generation.of(await self._run(samples, prefix, sampling), self._vocabulary.end_of_text)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._llm.shutdown)

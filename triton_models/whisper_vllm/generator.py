@@ -96,14 +96,8 @@ class VllmGenerator:
         output = result.outputs[0]
         ranks = [*(result.prompt_logprobs or [None]), *output.logprobs]
         no_speech = ranks[prefix.index(vocabulary.start_of_transcript) + 1].get(vocabulary.no_speech)
-        logprobs = tuple(step[i].logprob for i, step in zip(output.token_ids, output.logprobs, strict=True))
-        return Generation(
-            token_ids=tuple(i for i in output.token_ids if i != vocabulary.end_of_text),
-            logprob=sum(logprobs),
-            cut_off=output.finish_reason == "length",
-            no_speech_prob=0.0 if no_speech is None else math.exp(no_speech.logprob),
-            token_logprobs=logprobs,
-        )
+        no_speech_prob = 0.0 if no_speech is None else math.exp(no_speech.logprob)
+        return Generation.of(output, vocabulary.end_of_text, no_speech_prob)
 
     async def close(self) -> None:
         self._llm.shutdown()
