@@ -27,7 +27,7 @@ from controller.jobs.forecast import Forecast, Share, windows_in
 from controller.jobs.job import JobStatus
 from controller.jobs.store import PLACE, Line, Started, Store, Waiting
 from controller.service.checker import UNTRANSCRIBED
-from controller.service.dispatcher import Dispatcher, RequestHandle
+from controller.service.dispatcher import Dispatcher, Handle
 from controller.service.errors import RequestError
 from controller.service.intake import Lease
 from controller.service.options import Options
@@ -59,7 +59,7 @@ class _Run:
         self.is_backing_off = False
         self.has_advanced = False
         self.task: asyncio.Task[None]
-        self.handle: RequestHandle | None = None
+        self.handle: Handle | None = None
         self._runner = runner
         self._audio_s = self._done_s = 0.0
         self._sent_until_s = self._unsaved_s = self._saved_s = 0.0
@@ -78,7 +78,7 @@ class _Run:
     def route(self) -> None:
         """A job can wait, and so never overflows."""
 
-    def begin(self, handle: RequestHandle, started: Started) -> Checkpoint:
+    def begin(self, handle: Handle, started: Started) -> Checkpoint:
         self.handle, self._audio_s, self._done_s = handle, started.job.audio_s, started.job.done_audio_s
         self._sent_until_s = self._unsaved_s = self._saved_s = 0.0
         return Checkpoint(started.passages, self._save)

@@ -5,10 +5,10 @@ import logging
 import math
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from controller.backends.backend import (
     Backend,
@@ -16,14 +16,12 @@ from controller.backends.backend import (
     BackendOverloadedError,
     BackendUnavailableError,
     Capabilities,
-    EncoderPass,
     Finish,
     InvalidWindowError,
     WindowQuery,
     WindowReply,
 )
 from controller.core.admission import Decision, Refusal
-from controller.core.overflow import next_review_s
 from controller.core.replicas import Fault, ReplicaProfile
 from controller.core.request import Attributes, Outcome, Request, Window
 from controller.core.scheduler import Scheduler
@@ -31,6 +29,7 @@ from controller.core.settings import Settings
 from controller.service.errors import RequestError, after_fault, refused, unavailable
 from controller.service.events import Arrived, Bypassed, Ended, Events, Moved, Returned, Served
 from controller.service.fleet import Endpoint, Fleet, Weights
+from controller.service.handle import RequestHandle, Reroute
 from controller.service.plausibility import HiddenCap
 from controller.service.record import RequestRecord, Stage
 
@@ -41,148 +40,13 @@ _RETRY_S = 0.05  # while windows wait, since a pause or a hold on them ends with
 _MOST_EXPIRED_AT_ONCE = 100  # each wakes a task that writes a reply, and thousands would hold up the loop
 _MOST_MOVED_AT_ONCE = 100  # likewise
 _GRACE_S = 1.0  # a server that is stopping calls itself down, and still finishes what it has
-# One for the next free slot, and one more to cover the time that preparing another takes.
-_WINDOWS_AHEAD = 2
 
 CallBackend = Callable[[RequestRecord, Backend, WindowQuery], Coroutine[Any, Any, WindowReply]]
-# Given a request's present model and those that have failed it, another that should serve it, or None.
-Reroute = Callable[["Dispatcher", Collection["Dispatcher"]], "Dispatcher | None"]
-
-
-class _PendingWindow(NamedTuple):
-    query: WindowQuery
-    reply: asyncio.Future[WindowReply]
+Handle = RequestHandle["Dispatcher"]
 
 
 class _HungError(BackendError):
     pass
-
-
-class MovedError(Exception):
-    """In place of a window's reply: its request has gone to another model. Await `room`, and send it anew."""
-
-
-class RequestHandle:
-    """A request's hold on a queue: where its windows go in and their replies come out."""
-
-    def __init__(self, dispatcher: "Dispatcher", record: RequestRecord, reroute: Reroute | None) -> None:
-        self.record = record
-        self.dispatcher = dispatcher  # it can change until a window has been answered
-        self.has_arrived = False  # there
-        self.admitted = False
-        self.calls: dict[Window, asyncio.Task[WindowReply]] = {}  # its windows in flight
-        self.weights: Weights | None = None  # that answered its first window
-        self.on_close: Callable[[RequestError], None] = lambda _: None  # for a wait outside the queue
-        self._reroute = reroute
-        self._failed_by: list[Dispatcher] = []  # it never goes back, which bounds its moves
-        self._is_routed = False
-        self._review: asyncio.TimerHandle | None = None
-        self._unanswered: dict[asyncio.Future[WindowReply], None] = {}  # in the order sent
-        self._changed = asyncio.Event()
-        self._error: RequestError | None = None
-        self._submitted_audio_s = 0.0
-
-    def revise(self, *, audio_s: float | None = None, language: str | None = None) -> None:
-        """Give the true length once it is decoded, or the language once it is detected."""
-        audio_s = self.record.audio_s if audio_s is None else audio_s
-        language = language or self.record.attributes.language
-        self.dispatcher.scheduler.revise(self.record, audio_s, language, time.monotonic())
-
-    def seek(self, position_s: float) -> None:
-        """Say where in the recording the next window starts, so that skipped audio is not counted as work."""
-        self.record.skipped_audio_s = position_s - self._submitted_audio_s
-
-    def route(self) -> None:
-        """Call before a window is prepared for `dispatcher`. At the first, the request may overflow."""
-        if not self._is_routed:
-            self._is_routed = True
-            self._move(self._failed_by)
-
-    def review_later(self, now: float) -> None:
-        """While none of it has been sent, ask now and then whether it should overflow after all."""
-        record = self.record
-
-        def review() -> None:
-            if not (record.dispatched_audio_s or record.served_windows or self._move(self._failed_by)):
-                self.review_later(max(at_s, time.monotonic()))
-
-        if (at_s := next_review_s(record, now)) < math.inf:
-            self._review = asyncio.get_running_loop().call_later(at_s - now, review)
-
-    def flee(self) -> bool:
-        """Leave a model that cannot serve it, if nothing has been answered yet and another can."""
-        if self.record.served_windows or not all(each.payload.query.repeatable for each in self.calls):
-            return False
-        return self._move([*self._failed_by, self.dispatcher])
-
-    async def room(self) -> None:
-        """Return when it has a place, and so few windows waiting that another is worth preparing."""
-        while not self._error and (not self.admitted or len(self.record.ready) >= _WINDOWS_AHEAD):
-            self._changed.clear()
-            await self._changed.wait()
-        if self._error:
-            raise self._error
-
-    def submit(self, query: WindowQuery, *, again: bool = False) -> asyncio.Future[WindowReply]:
-        """Queue one window. Audio that is sent `again` goes ahead of the request's other windows."""
-        reply: asyncio.Future[WindowReply] = asyncio.get_running_loop().create_future()
-        if not self.admitted and not self._error:  # it has moved, and waits for a place there
-            _fail(reply, MovedError())
-            return reply
-        self._unanswered[reply] = None
-        self._submitted_audio_s += 0.0 if again else query.audio_s
-        self.record.calls += 1
-        if self._error:
-            self.close(self._error)
-        else:
-            self.follow()
-            self.dispatcher.offer(
-                self, Window(self.record, query.audio_s, _PendingWindow(query, reply), again)
-            )
-        return reply
-
-    def answer(self, window: Window, reply: WindowReply) -> None:
-        self.record.served_windows += 1
-        self.record.served_audio_s += window.audio_s
-        self.record.output_tokens += reply.tokens
-        self.record.short_passes += reply.encoder_pass is EncoderPass.SHORT
-        self.record.redone_passes += reply.encoder_pass is EncoderPass.REDONE
-        self._unanswered.pop(future := window.payload.reply, None)
-        if not future.done():
-            future.set_result(reply)
-
-    def close(self, error: RequestError) -> None:
-        """Wake whoever still waits on this request."""
-        self._error = error
-        self.on_close(error)
-        self._leave_queue(error)
-
-    def follow(self) -> None:
-        """Call when its place or its windows have changed."""
-        self._changed.set()
-        stage = Stage.INFERENCE if self.calls else Stage.QUEUEING
-        self.record.stages.follow_windows(stage if self._unanswered else None)
-
-    def _move(self, failed_by: list["Dispatcher"]) -> bool:
-        record, present = self.record, self.dispatcher
-        if self._error or not self._reroute or (target := self._reroute(present, failed_by)) is None:
-            return False
-        present.give_up(self)
-        self.dispatcher, self._failed_by, self.calls = target, failed_by, {}
-        self.admitted = self.has_arrived = False
-        record.deadlines, record.calls = None, 0
-        record.dispatched_audio_s = self._submitted_audio_s = 0.0
-        self._leave_queue(MovedError())
-        target.take(self)
-        return True
-
-    def _leave_queue(self, error: Exception) -> None:
-        if self._review:
-            self._review.cancel()
-        for future in self._unanswered:
-            _fail(future, error)
-        self._unanswered.clear()
-        self.follow()
 
 
 class Dispatcher:
@@ -191,7 +55,7 @@ class Dispatcher:
         self.scheduler = Scheduler(settings, [ReplicaProfile()] * len(backends))
         self.events = Events()
         self.fleet = Fleet(self.scheduler, backends, self.events, self._follow_health)
-        self.handles: dict[Request, RequestHandle] = {}  # of the requests that have a place, or wait for one
+        self.handles: dict[Request, Handle] = {}  # of the requests that have a place, or wait for one
         self.retries: Counter[Fault] = Counter()
         self.overflows = False  # the policy lets its requests move
         self.draining = False
@@ -201,7 +65,7 @@ class Dispatcher:
         self._admission = self.scheduler.admission
         self._calls: dict[Window, asyncio.Task[WindowReply]] = {}
         self._taken_back: dict[Window, BackendError] = {}
-        self._stranded: deque[RequestHandle] = deque()  # yet to be offered to another model
+        self._stranded: deque[Handle] = deque()  # yet to be offered to another model
         self._idle = asyncio.Event()
         self._next_patrol: asyncio.TimerHandle | None = None
         self._next_patrol_s = math.inf
@@ -259,8 +123,12 @@ class Dispatcher:
 
     @asynccontextmanager
     async def admit(
-        self, record: RequestRecord, *, during_drain: bool = False, reroute: Reroute | None = None
-    ) -> AsyncIterator[RequestHandle]:
+        self,
+        record: RequestRecord,
+        *,
+        during_drain: bool = False,
+        reroute: Reroute["Dispatcher"] | None = None,
+    ) -> AsyncIterator[Handle]:
         """Hold a place in the queue for a request whose capture has ended. Raises RequestError.
 
         `during_drain` is for work that `Models.holding_drain` covers.
@@ -282,20 +150,20 @@ class Dispatcher:
         finally:
             handle.dispatcher._release(record, _left_the_queue())
 
-    def take(self, handle: RequestHandle) -> None:
+    def take(self, handle: Handle) -> None:
         handle.record.model = self.public_name
         self.handles[handle.record] = handle
         self._admission.admit(handle.record, time.monotonic())
         self._dispatch()
 
-    def give_up(self, handle: RequestHandle) -> None:
+    def give_up(self, handle: Handle) -> None:
         """Another model is about to take it."""
         self._admission.release(handle.record, time.monotonic())
         self._forget(handle)
         self.events.publish(Moved(handle.record))
         self._follow_admission()
 
-    def offer(self, handle: RequestHandle, window: Window) -> None:
+    def offer(self, handle: Handle, window: Window) -> None:
         record, now = handle.record, time.monotonic()
         self.scheduler.offer(window, now)
         if math.isnan(record.prepare_s):
@@ -341,7 +209,7 @@ class Dispatcher:
         if self._next_patrol:
             self._next_patrol.cancel()
 
-    def _announce(self, handle: RequestHandle, now: float) -> None:
+    def _announce(self, handle: Handle, now: float) -> None:
         # A job is no traffic to plan for, and is judged by no objective.
         if not handle.has_arrived and not handle.record.is_job:
             handle.has_arrived = True
@@ -364,7 +232,7 @@ class Dispatcher:
         self._forget(handle := self.handles[request])
         handle.close(error)
 
-    def _forget(self, handle: RequestHandle) -> None:
+    def _forget(self, handle: Handle) -> None:
         del self.handles[handle.record]
         for window, call in handle.calls.items():
             # A stock model runs on regardless, so its slot is not free until it replies.
@@ -413,7 +281,7 @@ class Dispatcher:
 
     def _returned(
         self,
-        handle: RequestHandle,
+        handle: Handle,
         window: Window,
         endpoint: Endpoint,
         weights: Weights | None,
@@ -438,9 +306,7 @@ class Dispatcher:
             self.fleet.release(endpoint)
             self._dispatch()
 
-    def _succeeded(
-        self, handle: RequestHandle, window: Window, weights: Weights | None, reply: WindowReply
-    ) -> None:
+    def _succeeded(self, handle: Handle, window: Window, weights: Weights | None, reply: WindowReply) -> None:
         endpoint, now = self.fleet.endpoints[window.replica], time.monotonic()
         sent_s = endpoint.replica.running[window]
         if handle.dispatcher is self:
@@ -459,9 +325,7 @@ class Dispatcher:
             Served(address, window.audio_s, reply.tokens, sent_s, now - sent_s, reply.encoder_pass, self.name)
         )
 
-    def _failed(
-        self, handle: RequestHandle, window: Window, endpoint: Endpoint, error: BaseException
-    ) -> None:
+    def _failed(self, handle: Handle, window: Window, endpoint: Endpoint, error: BaseException) -> None:
         if not isinstance(error, BackendError):
             log.error("a call to %s went wrong", endpoint.backend.address, exc_info=error)
             error = BackendError("The call to the backend went wrong.")
@@ -534,12 +398,6 @@ class Dispatcher:
         request, endpoint = window.request, self.fleet.endpoints[window.replica]
         flight = (endpoint.backend.address, endpoint.replica.running[window], now)
         return Returned(request.serial, request.attributes, window.audio_s, *flight, self.public_name)
-
-
-def _fail(future: asyncio.Future[WindowReply], error: Exception) -> None:
-    if not future.done():
-        future.set_exception(error)
-        future.exception()  # only the first is likely to be awaited; asyncio would log the others
 
 
 def _stopping() -> RequestError:

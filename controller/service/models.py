@@ -15,7 +15,7 @@ from typing import NamedTuple
 from controller.core.overflow import chain, route
 from controller.policy import Policy
 from controller.policy.access import ANY
-from controller.service.dispatcher import CallBackend, Dispatcher, RequestHandle
+from controller.service.dispatcher import CallBackend, Dispatcher, Handle
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.events import Draining, Events
 from controller.service.record import RequestRecord
@@ -139,7 +139,7 @@ class Models:
 
     def admit(
         self, record: RequestRecord, can_serve: CanServe, *, during_drain: bool
-    ) -> AbstractAsyncContextManager[RequestHandle]:
+    ) -> AbstractAsyncContextManager[Handle]:
         """As `Dispatcher.admit`, for the model of its attributes."""
         home, reroute = self.named(record.attributes.model), partial(self._route, record, can_serve)
         record.arrived_s = record.stages.captured_s

@@ -19,8 +19,9 @@ from controller.core.request import Attributes, Outcome, Task
 from controller.policy.schema import AudioPolicy
 from controller.service.checker import Sent, WindowChecker, untranscribed_warning
 from controller.service.detection import detecting_among
-from controller.service.dispatcher import Dispatcher, MovedError, RequestHandle
+from controller.service.dispatcher import Dispatcher, Handle
 from controller.service.errors import InvalidRequestError, RequestError
+from controller.service.handle import MovedError
 from controller.service.live_policy import LivePolicy
 from controller.service.models import CanServe, Models
 from controller.service.options import Options, can_stand_in, fit
@@ -200,7 +201,7 @@ class Transcriber:
         can_serve: CanServe,
         *,
         during_drain: bool,
-    ) -> AsyncIterator[RequestHandle]:
+    ) -> AsyncIterator[Handle]:
         """A place in a queue, within the tenant's quotas."""
         record.audio_s, record.client_deadline_s = audio_s, deadline_s
         with self._quotas.metering(record):

@@ -17,9 +17,10 @@ from controller.core.request import Attributes, Outcome
 from controller.core.settings import Settings, WhenFull
 from controller.core.slo import Objective
 from controller.policy import Policy
-from controller.service.dispatcher import Dispatcher, MovedError
+from controller.service.dispatcher import Dispatcher
 from controller.service.errors import RequestError
 from controller.service.events import Arrived, Ended, Moved
+from controller.service.handle import MovedError
 from controller.service.models import Models
 from controller.service.record import Frontend, RequestRecord
 from controller.simulation.engines import BatchingModel, SlotsModel

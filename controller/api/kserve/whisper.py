@@ -22,8 +22,9 @@ from controller.backends.backend import Finish, WindowQuery, WindowReply
 from controller.backends.triton.channel import IS_FINAL, Headers, Relay, RelayedQuery
 from controller.backends.triton.tensors import Layout, read_text, text_prefix
 from controller.core.request import Attributes, Outcome
-from controller.service.dispatcher import Dispatcher, MovedError, RequestHandle
+from controller.service.dispatcher import Dispatcher, Handle
 from controller.service.errors import RequestError
+from controller.service.handle import MovedError
 from controller.service.models import MODEL_HEADER
 from controller.service.options import Options, Timing, can_stand_in
 from controller.service.segments import Span, TimedSegment
@@ -130,7 +131,7 @@ class WhisperCall:
         is_replacement = model.name == self._call.record.attributes.model
         return is_alike and (is_replacement or all(can_stand_in(able, able, row.needs) for row in rows))
 
-    async def _transcribe_all(self, rows: list["_Row"], handle: RequestHandle) -> None:
+    async def _transcribe_all(self, rows: list["_Row"], handle: Handle) -> None:
         if len(rows) == 1:  # it needs no task
             await self._transcribe(rows[0], handle)
             return
@@ -141,7 +142,7 @@ class WhisperCall:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _transcribe(self, row: "_Row", handle: RequestHandle) -> None:
+    async def _transcribe(self, row: "_Row", handle: Handle) -> None:
         row.handle = handle
         if (samples := row.samples) is None or row.options is None:
             await self._pass_unchecked(row)
@@ -169,7 +170,7 @@ class WhisperCall:
 class _Row:
     """A row's place in the queue. It sends windows in the client's own form, with its other inputs."""
 
-    handle: RequestHandle
+    handle: Handle
 
     def __init__(self, request: Any, layout: Layout, headers: Headers, *, checks: bool) -> None:
         self.request = request
