@@ -45,7 +45,7 @@ class Daemon:
     grpc_address: str | None
     services: Services
     jobs: Jobs
-    hosting: "Hosting"
+    hosting: "ModelHost"
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -85,7 +85,7 @@ class Hosted:
     running: AsyncExitStack
 
 
-class Hosting:
+class ModelHost:
     """Starts and stops models as the policy lists them.
 
     A reload first starts its new models, beside the old. It applies once all have started, or not at all.
@@ -205,7 +205,7 @@ async def running_daemon(
     jobs = Jobs(services, state_folder, error_json, enabled=takes_jobs)
     status = Status(services, jobs)
     metrics = Metrics(services, status, jobs)
-    hosting = Hosting(services, status, state_folder, sources or (lambda _: first))
+    hosting = ModelHost(services, status, state_folder, sources or (lambda _: first))
     listening = Listening(host, port, grpc_port, tls, passed)
     app = create_app(services, listening)
     install_monitoring(app, models, metrics, status)

@@ -22,9 +22,10 @@ from controller.core.request import Task
 from controller.core.settings import Goal, Settings, WhenFull
 from controller.core.slo import Match, Objective
 from controller.languages import LANGUAGES, parse_language
-from controller.policy.access import ANY, AccessPolicy
+from controller.policy.access import AccessPolicy
 from controller.policy.callbacks import callback_prefix
-from controller.policy.problems import KeyPath, advice, folded, nearest
+from controller.policy.model_names import fit_for_header, naming_mistakes, resolve
+from controller.policy.problems import KeyPath, folded, nearest
 from controller.policy.values import (
     Boolean,
     ByteSize,
@@ -56,12 +57,6 @@ MOST_DUE_S = 365 * 24 * 3600
 
 _MIN_TRACE_BYTES = 16_000
 _DEFAULT = Settings()
-_DATE = re.compile(r"-\d{4}-\d\d-\d\d$")
-
-
-def undated(model: str | None) -> str:
-    """OpenAI names a model's snapshots by date, as in gpt-4o-mini-transcribe-2025-12-15."""
-    return _DATE.sub("", model or "")
 
 
 def _between(least_s: int, most_s: int) -> AfterValidator:
@@ -143,12 +138,6 @@ def _variable(name: str) -> str:
     return name
 
 
-def _model_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.:/+@-]*", name, re.ASCII):
-        raise ValueError(f"{name!r} goes into a header, so write it in ASCII with no spaces, as in large-v3")
-    return name
-
-
 _AS_LANGUAGE = WithJsonSchema({"title": "language", "type": "string"})
 Language = Annotated[str, AfterValidator(_language), _AS_LANGUAGE]
 Version = Annotated[Count, AfterValidator(_known_version), Field(examples=[VERSION])]
@@ -223,7 +212,7 @@ class OverflowPolicy(Section):
 
 
 class ModelPolicy(Section):
-    name: Annotated[Name, AfterValidator(_model_name)] = Field(examples=["large"])
+    name: Annotated[Name, AfterValidator(fit_for_header)] = Field(examples=["large"])
     """What clients send as `model`. Required."""
     triton: Words[Name] = ()
     """Its replicas, as for `--triton`."""
@@ -254,6 +243,10 @@ class ModelPolicy(Section):
         if self.embedded and self.model:
             raise mistakes_at({("model",): "is a server's name for it, so it cannot be used with embedded"})
         return self
+
+    @property
+    def overflows_to(self) -> str | None:
+        return self.overflow.to if self.overflow else None
 
 
 class QueuePolicy(Section):
@@ -451,39 +444,17 @@ class Policy(Section):
 
     @model_validator(mode="after")
     def _models_agree(self) -> Self:
-        if mistakes := dict([*self._repeated_names(), *self._unknown_models()]) or dict(self._cycles()):
+        if mistakes := naming_mistakes(self.models, self._model_references()):
             raise mistakes_at(mistakes)
         return self
 
-    def _repeated_names(self) -> Iterator[tuple[KeyPath, str]]:
-        owners: dict[str, ModelPolicy] = {}
-        for index, model in enumerate(self.models):
-            for key, name in [("name", model.name), *(("aliases", alias) for alias in model.aliases)]:
-                if owners.setdefault(name, model) is not model:
-                    yield ("models", index, key), f"duplicate name; an earlier model is also called {name!r}"
-
-    def _unknown_models(self) -> Iterator[tuple[KeyPath, str]]:
-        used: dict[KeyPath, str | None] = {}
+    def _model_references(self) -> Iterator[tuple[KeyPath, str | None]]:
         for index, objective in enumerate(self.objectives):
-            used["objectives", index, "match", "model"] = objective.match.model
+            yield ("objectives", index, "match", "model"), objective.match.model
         for index, model in enumerate(self.models):
             if model.overflow:
-                used["models", index, "overflow", "to"] = model.overflow.to
-                used["models", index, "overflow", "match", "model"] = model.overflow.match.model
-        names = [model.name for model in self.models]
-        for path, name in used.items():
-            if name and name not in names:
-                yield path, f"unknown model {name!r}; {advice(name, names) if names else 'list it in models'}"
-
-    def _cycles(self) -> Iterator[tuple[KeyPath, str]]:
-        """Each is reported at the last of its models."""
-        rules: dict[str, Overflow] = {}
-        for index, model in enumerate(self.models):
-            if model.overflow and model.name in (way := list(chain(model.overflow.to, rules))):
-                cycle = " -> ".join([model.name, *way])
-                yield ("models", index, "overflow", "to"), f"overflow goes round in a cycle: {cycle}"
-            elif model.overflow:
-                rules[model.name] = Overflow(model.overflow.to)
+                yield ("models", index, "overflow", "to"), model.overflow.to
+                yield ("models", index, "overflow", "match", "model"), model.overflow.match.model
 
     def overflow_rules(self) -> dict[str, Overflow]:
         """By the model that they are of. Observe mode changes nothing for clients, and so has none."""
@@ -492,21 +463,7 @@ class Policy(Section):
 
     def model_named(self, name: str | None) -> str | None:
         """The model that has this name or alias, or None. It is empty for the one that is not listed."""
-        default = self.models[0].name if self.models else ""
-        if not name:
-            return default
-        owners = [(each, model.name) for model in self.models for each in (model.name, *model.aliases)]
-        owners += [(alias, default) for alias in self.api.aliases]
-        for spelling, form in (
-            (name, str),
-            (undated(name), str),
-            (name.casefold(), str.casefold),
-            (ANY, str),
-        ):
-            for known, owner in owners:
-                if form(known) == spelling:
-                    return owner
-        return None
+        return resolve(name, self.models, self.api.aliases)
 
     def settings(self, model: str | None = None) -> Settings:
         """For one model's queue, it leaves out the objectives of requests that can never come there."""

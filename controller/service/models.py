@@ -95,13 +95,14 @@ class Models:
 
     def find(self, name: str | None, since_s: float = math.inf) -> Dispatcher | None:
         """By what a client sent as `model`, in a request that began at `since_s`."""
-        policies = [(each, self._policy) for each in self.serving.values()]
-        policies += [(each, it.policy) for each, it in self.leaving.items() if since_s < it.at_s]
-        for dispatcher, policy in policies:
+        if (listed := self._policy.model_named(name)) in self.serving:
+            return self.serving[listed]
+        leaving = {each: it.policy for each, it in self.leaving.items() if since_s < it.at_s}
+        for dispatcher, policy in leaving.items():
             if policy.model_named(name) == dispatcher.name:
                 return dispatcher
-        folded = (name or "").casefold()
-        return next((each for each, _ in policies if folded in map(str.casefold, each.backend_names)), None)
+        folded, known = (name or "").casefold(), (*self.serving.values(), *leaving)
+        return next((each for each in known if folded in map(str.casefold, each.backend_names)), None)
 
     def choose(self, name: str | None, since_s: float = math.inf) -> Dispatcher:
         """As `find`, but it raises RequestError."""

@@ -25,7 +25,7 @@ from controller.audio.recording import IN_MEMORY_BYTES, Recording, SpoolError
 from controller.audio.windows import CutRules, Skip
 from controller.core.request import Attributes, Outcome, Task
 from controller.policy import Policy
-from controller.policy.schema import undated
+from controller.policy.model_names import undated
 from controller.policy.values import format_size
 from controller.service.errors import InvalidRequestError, RequestError
 from controller.service.intake import Lease

@@ -22,7 +22,8 @@ from controller.audio.samples import Encoding
 from controller.audio.turns import TurnRules
 from controller.core.request import Attributes
 from controller.policy import Policy
-from controller.policy.schema import HANGOVER_RANGE, LEAD_RANGE, SEGMENT_RANGE, undated
+from controller.policy.model_names import undated
+from controller.policy.schema import HANGOVER_RANGE, LEAD_RANGE, SEGMENT_RANGE
 from controller.service.errors import InvalidRequestError
 from controller.service.live import Committed, Completed, Failed, Note, SpeechStarted, SpeechStopped, Text
 from controller.service.options import Options, fit
