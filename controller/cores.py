@@ -17,6 +17,12 @@ def usable_cores(system: Path = Path("/sys"), membership: Path = Path("/proc/sel
     return max(1, min([cores, *_quotas(system / "fs/cgroup", membership)]))
 
 
+def core_shares(count: int) -> list[int]:
+    """The usable cores, split as evenly as they go. The first get any odd ones, and each at least one."""
+    each, odd = divmod(usable_cores(), count)
+    return [max(1, each + (index < odd)) for index in range(count)]
+
+
 def _quotas(mount: Path, membership: Path) -> Iterator[int]:
     """In whole cores. A cgroup is bound by those above it too."""
     groups = {Path()}

@@ -20,6 +20,7 @@ from controller.backends.embedded import (
 )
 from controller.backends.openai.channel import API_KEY_VARIABLE
 from controller.backends.server import KINDS, Server, distinct_servers
+from controller.cores import core_shares, usable_cores
 from controller.policy import Policy
 from controller.policy.schema import ModelPolicy
 from controller.service.discovery import Discovery
@@ -99,18 +100,23 @@ class Remote:
 
 
 class Embedded:
-    def __init__(self, weights: str, max_tokens: int | None, tuning: Tuning, policy: Policy) -> None:
-        self.identity: object = (weights, max_tokens)
+    def __init__(
+        self, weights: str, max_tokens: int | None, tuning: Tuning, cores: int, policy: Policy
+    ) -> None:
+        # Its threads are fixed when it starts, so a reload that changes their number replaces it.
+        self.identity: object = (weights, max_tokens, tuning.fitted(tuning.device or "cpu", cores))
         self.triton: EmbeddedTriton | None = None
         self.restarts = bool(policy.models)  # or the daemon would have to stop, and its other models with it
         self._weights, self._max_tokens = weights, max_tokens
-        self._tuning, self._shares_memory = tuning, policy.grpc.allow_shared_memory
+        self._tuning, self._cores, self._shares_memory = tuning, cores, policy.grpc.allow_shared_memory
         self._running = ExitStack()
 
     def start(self) -> None:
         """Blocks until it is ready. Raises EmbeddedTritonError."""
         self.close()
-        server = embedded_whisper(self._weights, tuning=self._tuning, allow_shared_memory=self._shares_memory)
+        server = embedded_whisper(
+            self._weights, tuning=self._tuning, cores=self._cores, allow_shared_memory=self._shares_memory
+        )
         self.triton = self._running.enter_context(server)
 
     def failure(self) -> str | None:
@@ -188,7 +194,8 @@ class Flags:
         if not policy.models:
             if self.addresses:
                 return {"": Remote(self.addresses, self.model, self.max_tokens, self.tls)}
-            return {"": Embedded(self.model or DEFAULT_WEIGHTS, self.max_tokens, self.tuning, policy)}
+            weights = self.model or DEFAULT_WEIGHTS
+            return {"": Embedded(weights, self.max_tokens, self.tuning, usable_cores(), policy)}
         if given := [f"--{kind}" for kind in self.addresses] + ["--model"] * bool(self.model):
             raise AddressError(f"The policy lists models, so {' and '.join(given)} cannot be given too.")
         sharing = [model.name for model in policy.models if model.openai and not model.key_variable]
@@ -202,7 +209,9 @@ class Flags:
     def _listed(self, model: ModelPolicy, policy: Policy) -> Source:
         max_tokens = model.max_tokens or self.max_tokens
         if model.embedded:
-            return Embedded(model.embedded, max_tokens, self.tuning, policy)
+            embedded = [each for each in policy.models if each.embedded]
+            cores = core_shares(len(embedded))[embedded.index(model)]
+            return Embedded(model.embedded, max_tokens, self.tuning, cores, policy)
         addresses = {kind: getattr(model, kind) for kind in KINDS if getattr(model, kind)}
         options = {"key_variable": model.key_variable} if model.key_variable else {}
         try:

@@ -11,10 +11,13 @@ import pytest
 from typer.testing import CliRunner
 from websockets.exceptions import ConnectionClosed
 
+from controller.backends import embedded
 from controller.backends.backend import AddressError, BackendError, UnsuitableModelError
+from controller.backends.embedded import Tuning
 from controller.cli import app
 from controller.core.cost.latency import LatencyModel
 from controller.core.replicas import ReplicaProfile
+from controller.cores import core_shares
 from controller.policy import Policy
 from controller.service.events import Served
 from controller.service.sources import Flags
@@ -24,7 +27,7 @@ from tests.support.mock_vllm import MockVllm
 from tests.support.prometheus import samples
 from tests.support.realtime import pcm, words
 from tests.support.served import TRANSCRIPTIONS
-from tests.support.several import CLIP, LARGE, OVERFLOWING, SMALL, listed, several
+from tests.support.several import CLIP, LARGE, OVERFLOWING, PORTS, SMALL, listed, several
 from tests.support.sounds import say, script, wav
 
 FORBID = {"X-Shortcue-Overflow": "false"}
@@ -235,6 +238,51 @@ async def test_an_embedded_model_that_stops_is_started_again(tmp_path, monkeypat
         await until(lambda: both.models.serving["third"].ready)
         assert [await both.served_by(name) for name in ("third", "large")] == ["third", "large"]
         assert len(started) == 2 and both.fakes["third"].closed
+
+
+@pytest.fixture
+def threads_started(monkeypatch):
+    """The weights and the count of threads of each embedded Triton, on a machine of three cores."""
+    started = []
+
+    def run_triton(_, models, **__):
+        [given] = models
+        started.append((given["weights"], given["instances"] * given["threads"]))
+        address = f"127.0.0.1:{PORTS[given['weights']]}"
+        return nullcontext(SimpleNamespace(address=address, model="", failure=lambda: None))
+
+    for step in ("check_name", "prepare_environment", "prepare_weights"):
+        monkeypatch.setattr(embedded, step, lambda *_: None)
+    monkeypatch.setattr(embedded, "_choose_device", lambda *_: "cpu")
+    monkeypatch.setattr(embedded, "_choose_short_windows", lambda *_: "off")
+    monkeypatch.setattr(embedded, "shipped_model", lambda _, parameters: parameters)
+    monkeypatch.setattr(embedded, "run_triton", run_triton)
+    monkeypatch.setattr("controller.cores.usable_cores", lambda: 3)
+    return started
+
+
+async def test_embedded_models_share_the_cores_and_a_reload_shares_them_anew(tmp_path, threads_started):
+    small, third = ({"name": name, "embedded": name} for name in ("small", "third"))
+    async with several(tmp_path, small, LARGE, third) as daemon:
+        assert threads_started == [("small", 2), ("third", 1)]
+        await daemon.reload(small, third)
+        assert len(threads_started) == 2
+        await daemon.reload(third)
+        assert threads_started[2:] == [("third", 3)]
+        assert await daemon.served_by("third") == "third"
+
+
+@pytest.mark.parametrize("tuning", [Tuning("cuda"), Tuning(instances=2, threads=1)])
+def test_a_model_whose_threads_do_not_follow_its_share_is_kept_by_a_reload(tuning, monkeypatch):
+    monkeypatch.setattr("controller.cores.usable_cores", lambda: 8)
+    models = [{"name": name, "embedded": name} for name in ("large", "small")]
+    alone, beside = (Flags(tuning=tuning).sources(Policy(version=1, models=models[:n])) for n in (1, 2))
+    assert alone["large"].identity == beside["large"].identity
+
+
+def test_more_embedded_models_than_cores_each_get_one(monkeypatch):
+    monkeypatch.setattr("controller.cores.usable_cores", lambda: 2)
+    assert core_shares(3) == [1, 1, 1]
 
 
 async def test_each_openai_compatible_model_is_sent_its_own_key(tmp_path, monkeypatch):

@@ -85,15 +85,19 @@ def embedded_whisper(
     *,
     port: int | None = None,
     tuning: Tuning | None = None,
+    cores: int | None = None,
     allow_shared_memory: bool = False,
 ) -> Iterator[EmbeddedTriton]:
-    """Host real Whisper, from a Hugging Face name or a folder. Blocks until it is ready."""
+    """Host real Whisper, from a Hugging Face name or a folder. Blocks until it is ready.
+
+    What `tuning` leaves open is fitted to `cores`, which by default are all that this process may use.
+    """
     check_name(weights)
     environment, tuning = prepare_environment(), tuning or Tuning()
     folder = prepare_weights(weights, environment)
     device = _choose_device(environment, folder, tuning)
     short_windows = _choose_short_windows(weights, folder, device, tuning)
-    tuning = replace(tuning, short_windows=short_windows).fitted(device, usable_cores())
+    tuning = replace(tuning, short_windows=short_windows).fitted(device, cores or usable_cores())
     settings, files = asdict(tuning), {"folder": folder}
     if tuning.short_windows == "on":
         files["short_encoder"] = prepare_short_encoder(
