@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -130,13 +131,17 @@ class Models:
     def check_room(self, record: RequestRecord) -> None:
         """Raise what admission would, whichever model it asks for, so that its audio need not be read."""
         if len(self.serving) == 1:
-            try:
-                self.default.check_room(record.attributes)
-            except RequestError:
-                record.ask_for(self.default.name, self.default.public_name)
-                raise
+            _check_room(self.default, record)
         elif not self.ready:
             raise self.unready()
+
+    def check_room_at(self, name: str | None, record: RequestRecord) -> None:
+        """After `check_room`, for an upload that names one of several models ahead of its audio."""
+        # A drain lets an upload that has begun finish.
+        if name and len(self.serving) > 1 and not self.draining and (home := self.find(name)):
+            _, *others = chain(home.name, self.rules if record.may_overflow else {})
+            if not any(self.serving[each].ready for each in others):
+                _check_room(home, record)
 
     def admit(
         self, record: RequestRecord, can_serve: CanServe, *, during_drain: bool
@@ -202,3 +207,11 @@ class Models:
         chosen = route(record, asked, rules, able, time.monotonic())
         target = self.serving[chosen] if chosen in able else present
         return target if target is not present and target.has_room(record) else None
+
+
+def _check_room(model: Dispatcher, record: RequestRecord) -> None:
+    try:
+        model.check_room(replace(record.attributes, model=model.name))
+    except RequestError:
+        record.ask_for(model.name, model.public_name)
+        raise

@@ -19,12 +19,13 @@ from controller.core.cost.latency import LatencyModel
 from controller.core.replicas import ReplicaProfile
 from controller.cores import core_shares
 from controller.policy import Policy
-from controller.service.events import Served
+from controller.service.events import Ended, Served
 from controller.service.sources import Flags
 from controller.traces.reading import read_traffic
 from tests.support.fake_backend import until
 from tests.support.mock_vllm import MockVllm
 from tests.support.prometheus import samples
+from tests.support.raw_http import answer_to, connected, form, head, upload
 from tests.support.realtime import pcm, words
 from tests.support.served import TRANSCRIPTIONS
 from tests.support.several import CLIP, LARGE, OVERFLOWING, PORTS, SMALL, listed, several
@@ -89,6 +90,32 @@ async def test_queues_and_learned_state_are_apart_and_quotas_are_shared(tmp_path
             fake.gate.set()
         await asyncio.gather(*sent)
     assert sorted(path.name.partition("-")[0] for path in tmp_path.glob("*.json")) == ["large", "small"]
+
+
+async def test_a_full_queue_refuses_an_upload_that_names_it_before_the_audio(tmp_path):
+    async with several(tmp_path, OVERFLOWING, SMALL, queue={"max_requests": 1}) as both:
+        ended = []
+        both.models.events.subscribe(Ended, lambda event: ended.append(event.record.model))
+        sent = await both.held(1, headers=FORBID)
+        assert await both.served_by() == "small"
+        assert await answer_to(both.port, upload(CLIP, FORBID, model="large")[:-1000]) == (429, "queue_full")
+        sent += await both.held(1, "small")
+        assert await answer_to(both.port, upload(CLIP, model="small")[:-1000]) == (429, "queue_full")
+        for fake in both.fakes.values():
+            fake.gate.set()
+        assert await outcomes(sent) == [(200, "large"), (200, "small")]
+    assert ended[:3] == ["small", "large", "small"]
+
+
+async def test_a_drain_lets_an_upload_finish_that_has_yet_to_name_its_model(tmp_path):
+    body = form(CLIP, model="small")
+    async with several(tmp_path, LARGE, SMALL) as both, connected(both.port, head(len(body))) as client:
+        await until(lambda: both.daemon.services.intake.uploads.used)
+        draining = asyncio.create_task(both.models.drain(20))
+        await until(lambda: both.models.draining)
+        await client.send(body)
+        assert await client.answer() == (200, None)
+        await draining
 
 
 async def test_a_request_that_would_be_late_overflows_and_all_are_told(tmp_path, caplog):
@@ -343,8 +370,8 @@ async def test_a_reload_adds_and_removes_models_and_loses_nothing(tmp_path):
         yield b'\r\n--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nsmall\r\n--b--\r\n'
 
     async with several(tmp_path, LARGE, SMALL) as both, both.sdk.realtime.connect(model="small") as live:
-        queued, form = await both.held(3, "small"), {"Content-Type": "multipart/form-data; boundary=b"}
-        uploading = asyncio.ensure_future(both.http.post(TRANSCRIPTIONS, data=slow_upload(), headers=form))
+        queued, kind = await both.held(3, "small"), {"Content-Type": "multipart/form-data; boundary=b"}
+        uploading = asyncio.ensure_future(both.http.post(TRANSCRIPTIONS, data=slow_upload(), headers=kind))
         await speak(live)
         await until(lambda: both.daemon.services.intake.uploads.used)
         await both.reload(LARGE, listed("third"))

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import aiohttp
 import openai
@@ -47,6 +48,10 @@ class Several:
     @property
     def models(self):
         return self.daemon.services.models
+
+    @property
+    def port(self):
+        return urlsplit(self.daemon.url).port
 
     @property
     def jobs(self):

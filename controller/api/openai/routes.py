@@ -12,7 +12,7 @@ from aiohttp import web
 
 from controller.api.exchange import AUDIO_ROUTES, fail, record_of
 from controller.api.openai.formats import encode_json, optional_fields, render
-from controller.api.openai.upload import AudioForm, parse_form, read_upload, text_of
+from controller.api.openai.upload import AudioForm, Fields, parse_form, read_upload, text_of
 from controller.api.options import choose_model, logprobs_field
 from controller.audio.recording import Recording
 from controller.core.request import Task
@@ -88,12 +88,16 @@ async def _transcribe(services: Services, request: web.Request) -> web.StreamRes
 
 async def _receive(services: Services, request: web.Request) -> tuple[Recording, AudioForm]:
     intake, record = services.intake, record_of(request)
+
+    def check_its_queue(earlier: Fields) -> None:
+        services.models.check_room_at(text_of(earlier, "model"), record)
+
     intake.check_room(record)
     lease = Lease(intake, record)
     recording = Recording(space=lease)
     try:
         with intake.uploading(record.attributes.tenant):
-            fields = await read_upload(request, recording, lease, services.policy.current)
+            fields = await read_upload(request, recording, lease, services.policy.current, check_its_queue)
         record.uploaded()
         choose_model(services, text_of(fields, "model"), record)
         form = parse_form(fields, record.attributes, services.transcriber.rules)

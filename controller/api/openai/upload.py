@@ -139,13 +139,22 @@ def _parse_part(head: str) -> Part:
     return Part(name, bool(_FILE_NAME.search(disposition)), bool(_NESTED.search(headers)))
 
 
-async def read_upload(request: web.Request, recording: Recording, lease: Lease, policy: Policy) -> Fields:
-    """Fill the recording with the file, and return the other fields, named without any `[]`."""
+async def read_upload(
+    request: web.Request,
+    recording: Recording,
+    lease: Lease,
+    policy: Policy,
+    before_file: Callable[[Fields], None] = lambda _: None,
+) -> Fields:
+    """Fill the recording with the file, and return the other fields, named without any `[]`.
+
+    `before_file` is given the fields that come ahead of the file, and may refuse it.
+    """
     _check_head(request, policy.audio.max_upload, lease)
     try:
         async with receiving(request, policy) as receive:
             form = FormReader(request.headers["Content-Type"], receive)
-            return await _read_parts(form, recording, lease, policy.audio.max_upload)
+            return await _read_parts(form, recording, lease, policy.audio.max_upload, before_file)
     except SpoolError as error:
         raise RequestError(Outcome.UNAVAILABLE, str(error)) from None
     except (HttpProcessingError, web.RequestPayloadError):
@@ -166,7 +175,13 @@ def _check_head(request: web.Request, max_bytes: int, lease: Lease) -> None:
         lease.expect(least_file_bytes)
 
 
-async def _read_parts(form: FormReader, recording: Recording, lease: Lease, max_bytes: int) -> Fields:
+async def _read_parts(
+    form: FormReader,
+    recording: Recording,
+    lease: Lease,
+    max_bytes: int,
+    before_file: Callable[[Fields], None],
+) -> Fields:
     fields: list[tuple[str, bytes]] = []
     fields_bytes, has_file = 0, False
     while part := await form.next_part():
@@ -176,6 +191,7 @@ async def _read_parts(form: FormReader, recording: Recording, lease: Lease, max_
             if has_file:
                 raise InvalidRequestError("Send one file in each request.", param="file")
             has_file = True
+            before_file(_decoded(fields))
             await _read_file(form, part, recording, max_bytes)
             continue
         if len(fields) == _MAX_FIELDS:
@@ -188,6 +204,10 @@ async def _read_parts(form: FormReader, recording: Recording, lease: Lease, max_
         lease.keep_fields(max(0, fields_bytes - _FREE_FIELDS_BYTES))
     if not has_file:
         raise InvalidRequestError("The form has no field named `file`.", param="file", code="missing_file")
+    return _decoded(fields)
+
+
+def _decoded(fields: list[tuple[str, bytes]]) -> Fields:
     return MultiDict((name, _as_text(name, content)) for name, content in fields)
 
 
