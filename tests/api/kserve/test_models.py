@@ -1,5 +1,6 @@
 """Triton's clients, where the policy lists several models."""
 
+import json
 from contextlib import asynccontextmanager
 from unittest.mock import patch
 
@@ -9,6 +10,8 @@ from tritonclient.grpc import service_pb2
 
 from controller.backends.triton.tensors import read_text
 from controller.daemon import running_daemon
+from controller.policy import load_policy
+from controller.service.live_policy import watch_policy
 from controller.service.sources import Flags
 from controller.worker import AsyncWorker
 from tests.support.fake_backend import until
@@ -22,18 +25,22 @@ HEADER = "x-shortcue-model"
 
 
 @asynccontextmanager
+async def serving(policy, folder):
+    sources = Flags().sources
+    running = running_daemon(policy, sources(policy), "127.0.0.1", 0, folder, sources=sources, grpc_port=0)
+    with patch.object(AsyncWorker, "start"):
+        async with running as daemon, stub_at(daemon.grpc_address) as stub:
+            yield daemon, stub
+
+
+@asynccontextmanager
 async def large_and_small(server, folder, small, **keys):
     models = [
         {"name": "large", "triton": server.address, "model": "infer_bls", "overflow": {"to": "small"}},
         {"name": "small", "triton": server.address, "model": small, "aliases": "tiny"},
     ]
-    policy = policy_of(models=models, order="fcfs", **keys)
-    with patch.object(AsyncWorker, "start"):
-        async with (
-            running_daemon(policy, Flags().sources(policy), "127.0.0.1", 0, folder, grpc_port=0) as daemon,
-            stub_at(daemon.grpc_address) as stub,
-        ):
-            yield daemon.services.models.serving["large"], stub
+    async with serving(policy_of(models=models, order="fcfs", **keys), folder) as (daemon, stub):
+        yield daemon.services.models.serving["large"], stub
 
 
 async def served_by(call):
@@ -76,3 +83,39 @@ async def test_queued_calls_leave_a_model_that_goes_down(server, engine, tmp_pat
         await served_by(first)
         with pytest.raises(grpc.RpcError, match="No backend is up"):
             await stub.ModelInfer(request("large", say(3)), metadata=[("x-shortcue-overflow", "false")])
+
+
+async def test_a_failure_on_a_stream_names_its_model(server, tmp_path):
+    async with large_and_small(server, tmp_path, "whisper_bls") as (large, stub):
+        large.fleet.endpoints[0].eject("It was stopped.", 60)
+        [failure] = [each async for each in stub.ModelStreamInfer(iter([request("infer_bls", say(3))]))]
+    assert "No backend is up" in failure.error_message
+    assert failure.infer_response.parameters[HEADER].string_param == "large"
+
+
+@pytest.mark.parametrize(("replacement", "is_alike"), [("nameless", True), ("whisper_bls", False)])
+async def test_a_queued_call_goes_to_its_models_replacement_only_if_the_tensors_are_alike(
+    server, engine, tmp_path, replacement, is_alike
+):
+    file = tmp_path / "policy.yaml"
+
+    def write(model):
+        models = [{"name": "large", "triton": server.address, "model": model}]
+        file.write_text(json.dumps({"version": 1, "order": "fcfs", "in_flight": 1, "models": models}))
+
+    write("infer_bls")
+    async with serving(load_policy(str(file)), tmp_path) as (daemon, stub):
+        old, watch = daemon.dispatcher, watch_policy(daemon.services.policy, file)
+        engine.hold()
+        first = stub.ModelInfer(request("large", say(3), id="first"))
+        await until(engine.begun)
+        queued = stub.ModelInfer(request("large", say(3)))
+        await until(lambda: old.scheduler.queue)
+        write(replacement)
+        watch.ask()
+        await watch.poll()
+        assert daemon.dispatcher.model == replacement
+        _, waiting = old.handles.values()
+        assert waiting.flee() is is_alike  # as it would if the old server went down
+        engine.release()
+        assert [await served_by(call) for call in (first, queued)] == [("large", "large")] * 2
