@@ -74,14 +74,14 @@ def runs(mask: Mask) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def best_pause(prominence: Levels, first: int, last: int, *, ideal: int) -> int:
+def best_pause(prominence: Levels, first: int, last: int, *, ideal: int, db_per_frame: float = 0.01) -> int:
     """Choose the frame from `first` to `last` at which a cut is least likely to split a word.
 
     The short average keeps the cut away from any sound. The long one prefers the end of a sentence to the
     gap before a consonant. Distance from `ideal` decides between pauses that are about as good.
     """
     cost_db = (_moving_mean(prominence, 6) + _moving_mean(prominence, 30))[first : last + 1]
-    cost_db += 0.01 * np.abs(np.arange(first, first + len(cost_db)) - ideal)
+    cost_db += db_per_frame * np.abs(np.arange(first, first + len(cost_db)) - ideal)
     return first + int(np.argmin(cost_db))
 
 

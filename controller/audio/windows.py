@@ -13,6 +13,8 @@ MAX_WINDOW = 30 * RATE_HZ
 _LEAST_TAIL_FRAMES = 150  # Whisper invents text for a last window that holds only a breath
 _WORTH_TRIMMING_FRAMES = 25
 _WORTH_CLOSING_FRAMES = 50
+# Each window costs an encoder pass, so a late pause beats a deeper one. At twice this, cuts touch words.
+_EARLY_CUT_DB_PER_FRAME = 0.04
 
 
 class Skip(StrEnum):
@@ -148,7 +150,13 @@ class WindowCutter:
         if len(kept) <= self._max_frames:
             return True, len(kept)
         latest = min(self._max_frames, len(kept) - min(_LEAST_TAIL_FRAMES, self._max_frames // 5))
-        cut = speech.best_pause(speech.prominence_db(view), latest // 2, latest, ideal=latest)
+        cut = speech.best_pause(
+            speech.prominence_db(view),
+            latest // 2,
+            latest,
+            ideal=latest,
+            db_per_frame=_EARLY_CUT_DB_PER_FRAME,
+        )
         return True, next((start for start, end in gaps if start < cut <= end), cut)
 
     def _kept(self, active: Mask) -> Mask:
