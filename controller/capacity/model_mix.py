@@ -24,7 +24,7 @@ from controller.capacity.plan import (
     plannable,
     summary_json,
 )
-from controller.capacity.replay import Replay, play
+from controller.capacity.replay import Replay, engine_seeds, play
 from controller.capacity.scenario import (
     MOST_REPLICAS,
     check_listed,
@@ -201,7 +201,8 @@ class _Pair:
         return Mix(self.source, self.rule.to, growth, False, counts, 0.0, results, self._hold(results))
 
     def _play(self, replays: Mapping[str, Replay], replicas: dict[str, int], growth: float) -> Mix:
-        runs = play(replays, replicas, {self.source: self.rule}, replays[self.source].arrivals)
+        rules, arrivals = {self.source: self.rule}, replays[self.source].arrivals
+        runs = [play(replays, replicas, rules, arrivals, rng) for rng in engine_seeds(arrivals)]
         asked = {
             name: [[each for each in run.requests if each.attributes.model == name] for run in runs]
             for name in replays

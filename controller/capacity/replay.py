@@ -3,9 +3,10 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +14,23 @@ import numpy as np
 from controller.capacity.engine_fit import describe, fit_engine
 from controller.capacity.summary import Result, judge
 from controller.control.loop import VirtualLoop
-from controller.core.cost.kappa import KappaKey, Kappas
+from controller.core.cost.kappa import DEFAULT_KAPPA, KappaKey, Kappas
+from controller.core.cost.latency import LatencyModel
+from controller.core.limit import MAX_LIMIT, limit_for
 from controller.core.orders import OrderName
 from controller.core.overflow import Overflow
 from controller.core.replicas import ReplicaProfile
 from controller.core.request import WINDOW_AUDIO_S, Outcome, Request
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
-from controller.core.slo import Objective
+from controller.core.slo import Attainment, Objective
 from controller.simulation.deployment import Deployment
 from controller.simulation.driver import Arrival, Simulation, reply_times
-from controller.simulation.engines import EngineModel
+from controller.simulation.engines import EngineModel, SlotsModel
 from controller.traces.format import Table, Traffic, engine_load, request_rows
 
-_WARM_UP_REQUESTS = 1000  # for each replica
-_ENOUGH_REQUESTS, _MOST_RUNS = 2000, 3  # a short trace is run again, with another seed for the engine
+# A close verdict on a short trace is checked with other seeds for the engine.
+_ENOUGH_REQUESTS, _MOST_RUNS = 2000, 3
 _SATURATING_WINDOWS = 2000
 _UNEXPLAINED_RATIO, _UNEXPLAINED_S = 1.5, 0.25
 
@@ -57,8 +60,7 @@ class Replay:
 
     def with_shortcue(self, replicas: int) -> Result:
         """The policy enforced, by a daemon that has met its engines before."""
-        played = play({"": self}, {"": replicas}, {}, self.arrivals)
-        return self.judged([each.requests for each in played])
+        return self._repeated(lambda rng: play({"": self}, {"": replicas}, {}, self.arrivals, rng).requests)
 
     def round_robin(self, replicas: int) -> Result:
         """No daemon: each window goes at once to the next replica in turn, and nothing is refused."""
@@ -79,7 +81,7 @@ class Replay:
                     request.ended_s = max(request.ended_s, at_s)
             return requests
 
-        return self.judged(list(map(run, _engine_seeds(self.arrivals))))
+        return self._repeated(run)
 
     def alone(self) -> Result:
         """Every window on an idle replica of its own, which no number of replicas can better."""
@@ -95,10 +97,50 @@ class Replay:
     def window_tokens(self) -> list[int]:
         return [tokens for each in self.arrivals for tokens, _ in _windows(each)]
 
+    def scheduler(self, replicas: int) -> Scheduler:
+        """One that knows the engine and the speech as well as it could learn them, so it need not."""
+        settings = replace(self.settings, observing=False, learning=False)
+        # Planning is most of a simulation's cost, and does not leave `deadline` while the objectives hold.
+        if settings.first_order is OrderName.DEADLINE:
+            settings = replace(settings, pinned_order=OrderName.DEADLINE)
+        tokens, audio_s = map(fmean, zip(*chain(*map(_windows, self.arrivals)), strict=True))
+        model = latency_model(self.engine, audio_s)
+        profile = ReplicaProfile(model, limit_for(model, tokens, MAX_LIMIT), tokens, MAX_LIMIT)
+        return Scheduler(settings, [profile] * replicas, _kappas(self.arrivals))
+
     def judged(self, runs: Sequence[Sequence[Request]]) -> Result:
-        for request in chain(*runs):
-            request.ended_s += self.prepare_s
+        if self.prepare_s:
+            runs = [[replace(it, ended_s=it.ended_s + self.prepare_s) for it in run] for run in runs]
         return judge(runs, self.settings.objectives)
+
+    def _repeated(self, run: Callable[[random.Random], list[Request]]) -> Result:
+        first, *others = engine_seeds(self.arrivals)
+        result = self.judged([requests := run(first)])
+        return self.judged([requests, *map(run, others)]) if _is_close(result.objectives) else result
+
+
+def _is_close(attainments: Sequence[Attainment]) -> bool:
+    """Whether any misses are within two standard errors of those allowed. A count's root has one of 1/2."""
+    return any(
+        abs(math.sqrt(each.missed) - math.sqrt(each.objective.allowed_miss_share * each.requests)) < 1
+        for each in attainments
+        if each.requests
+    )
+
+
+def latency_model(engine: EngineModel, mean_audio_s: float) -> LatencyModel:
+    """What the daemon's fit tends to, on this engine."""
+    if isinstance(engine, SlotsModel):
+        audio_token_s = engine.per_audio_second_s / DEFAULT_KAPPA
+        token_s = engine.per_token_s + audio_token_s
+        fixed_s, audio_share = engine.fixed_s + engine.network_s, audio_token_s and audio_token_s / token_s
+        return LatencyModel(fixed_s, token_s, knee=engine.slots, audio_share=audio_share)
+    stall_s = engine.start_s + engine.per_audio_second_s * mean_audio_s
+    step_s = engine.step_s + engine.step_per_window_s
+    fixed_s = stall_s + step_s + engine.network_s
+    return LatencyModel(
+        fixed_s, step_s, engine.step_per_window_s, stall_s, engine.max_batch, engine.max_starts == 1
+    )
 
 
 def play(
@@ -106,42 +148,31 @@ def play(
     replicas: Mapping[str, int],
     rules: Mapping[str, Overflow],
     arrivals: Sequence[Arrival],
-) -> list[Deployment]:
-    """Runs of these arrivals, on each model's engine and settings, once a warm-up has taught them."""
-
-    def run(schedulers: Mapping[str, Scheduler], sent: Sequence[Arrival], rng: random.Random) -> Deployment:
-        simulations = {}
-        for name, scheduler in schedulers.items():
-            model = replays[name].engine
-            for replica in scheduler.replicas:
-                replica.state_knee(getattr(model, "slots", None))  # as Triton states its instances
-            engines, loop = [model.start(rng) for _ in scheduler.replicas], VirtualLoop(scheduler)
-            simulations[name] = Simulation(scheduler, engines, network_s=model.network_s, controller=loop)
-        deployment = Deployment(simulations, rules, sent)
-        deployment.run()
-        return deployment
-
-    # Planning is most of a simulation's cost. It teaches nothing about the engines, and does not leave
-    # `deadline` while the objectives hold.
-    def cold(name: str) -> Scheduler:
-        settings = replace(replays[name].settings, observing=False)
-        learning = replace(settings, learning=True, pinned_order=settings.first_order)
-        return Scheduler(learning, [ReplicaProfile()] * replicas[name])
-
-    def taught(name: str) -> Scheduler:
-        settings = replace(replays[name].settings, observing=False)
-        if settings.first_order is OrderName.DEADLINE:
-            settings = replace(settings, pinned_order=OrderName.DEADLINE)
-        return Scheduler(settings, [each.profile for each in warm[name].replicas], warm[name].kappas.values())
-
-    warm = {name: cold(name) for name in replays}
-    run(warm, arrivals[: _WARM_UP_REQUESTS * sum(replicas.values())], random.Random("warm-up"))
-    return [run({name: taught(name) for name in replays}, arrivals, rng) for rng in _engine_seeds(arrivals)]
+    rng: random.Random,
+) -> Deployment:
+    """One run of these arrivals, on each model's engine and settings."""
+    simulations = {}
+    for name, replay in replays.items():
+        scheduler, model = replay.scheduler(replicas[name]), replay.engine
+        engines = [model.start(rng) for _ in scheduler.replicas]
+        loop = VirtualLoop(scheduler) if len(scheduler.settings.orders) > 1 else None
+        simulations[name] = Simulation(scheduler, engines, network_s=model.network_s, controller=loop)
+    deployment = Deployment(simulations, rules, arrivals)
+    deployment.run()
+    return deployment
 
 
-def _engine_seeds(arrivals: Sequence[Arrival]) -> list[random.Random]:
+def engine_seeds(arrivals: Sequence[Arrival]) -> list[random.Random]:
     count = min(_MOST_RUNS, math.ceil(_ENOUGH_REQUESTS / len(arrivals)))
     return [random.Random(f"engine {seed}") for seed in range(count)]
+
+
+def _kappas(arrivals: Sequence[Arrival]) -> dict[KappaKey, float]:
+    sums: defaultdict[KappaKey, list[tuple[float, float]]] = defaultdict(list)
+    for arrival in arrivals:
+        for language in {arrival.attributes.language, None}:
+            sums[language, arrival.attributes.task] += _windows(arrival)
+    return {key: float(np.divide(*np.sum(pairs, axis=0))) for key, pairs in sums.items()}
 
 
 def report(traffic: Traffic, settings: Settings, replicas: int) -> Report:

@@ -25,7 +25,6 @@ RATE, END_S = 4.0, 130
 def _short_replays(monkeypatch):
     monkeypatch.setattr("controller.capacity.needed._SAMPLE_WINDOWS", 400)
     monkeypatch.setattr("controller.capacity.replay._MOST_RUNS", 1)
-    monkeypatch.setattr("controller.capacity.replay._WARM_UP_REQUESTS", 30)
 
 
 def test_it_finds_a_count_that_holds_follows_the_load_and_asks_again_only_after_a_change():
