@@ -309,7 +309,7 @@ class _Replay:
         model, tokens = engine.state.model, round(engine.neighbour_tokens)
 
         def place(request: Request, is_rescue: bool) -> int | None:
-            bid = self._bids.most if is_rescue else self._bids.of(request, self.backlog_s, self._now)
+            bid = self._bids.most if is_rescue else self._bids.of(request, self, self._now)
             return index if asked(request.is_tight) <= bid else None
 
         def asked(is_tight: bool) -> float:

@@ -15,7 +15,7 @@ from controller.core.request import WINDOW_AUDIO_S, Deadline, Request
 from controller.core.slo import Objective
 
 _FOR_ALL_PERCENTILE = 90
-_MARGIN = 0.12  # of the traffic that the objective could leave out
+_MARGIN = 0.07  # of the traffic that the objective could leave out
 _TIGHT_RATIO = 2.0  # objectives this near to the tightest count as tight too
 _SIZES_KEPT = 500
 _SORTS_PER_TURNOVER = 16

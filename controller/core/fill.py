@@ -6,7 +6,7 @@ flight gains some of the engine's throughput, and makes some of the expected req
     price = the rise in their chance of a miss, summed over the objectives / the share of throughput gained
 
 A window is sent only if it bids that price. One with the tightest deadline bids most. Any other bids little
-while the backlog would take a small part of its time, and more as that part grows. So background work takes
+while the backlog would take a small part of its slack, and more as that part grows. So background work takes
 what is spare, takes everything once tighter work has stopped coming, and presses harder as it comes due. An
 objective that is lost at any fill, or safe at any, adds nothing to the price. An idle replica is free.
 """
@@ -21,13 +21,16 @@ from weakref import WeakKeyDictionary
 from controller.core.cost.latency import LatencyModel
 from controller.core.deadlines import Deadlines, ExpectedWindow
 from controller.core.orders import OrderName
+from controller.core.orders.order import Estimates
 from controller.core.replicas import Replica
 from controller.core.request import Request
 from controller.core.settings import Goal, Settings
 
-_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.1, 0.6, 1.5
+_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.09, 0.6, 1.5
+_PRESSING_BACKLOG = 2 / 3  # of a request's slack, from which it bids all that a loose one can
 _SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
-_LEAST_GAIN = 0.02  # even past a knee, a window in hand hides the time between two, the first most of all
+# Even past a knee, a window in hand hides the time between two. The first gains most.
+_FIRST_IN_HAND_GAIN, _LEAST_GAIN = 0.02, 0.004
 
 
 class Fill(StrEnum):
@@ -53,16 +56,19 @@ class Bids(NamedTuple):
         is_free = settings.goal is Goal.THROUGHPUT or settings.in_flight or settings.observing
         return math.inf if is_free else _SCALES[self.fill] * _TIGHT_BID
 
-    def of(self, request: Request, backlog_s: float, now: float) -> float:
+    def of(self, request: Request, estimates: Estimates, now: float) -> float:
         # Under any other order, tighter work could be waiting behind the request.
         if self.order is not OrderName.DEADLINE or self.settings.goal is Goal.THROUGHPUT:
             return self.most
+        backlog_s = estimates.backlog_s
         deadline = next((each for each in request.deadlines or () if now < each.at_s), None)
         if (deadline and deadline.tight) or (
             self.settings.in_flight and not request.can_wait(backlog_s, now)
         ):
             return self.most
-        pressure = min(1.0, backlog_s / (deadline.at_s - now)) ** 2 if deadline else 1.0
+        service_s = estimates.service_rate.service_s(request.window_tokens)
+        pressing_s = _PRESSING_BACKLOG * (deadline.at_s - now - service_s) if deadline else 0.0
+        pressure = (backlog_s / pressing_s) ** 2 if backlog_s < pressing_s else 1.0
         return _SCALES[self.fill] * (_LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID))
 
 
@@ -121,7 +127,7 @@ def price(
         )
 
     def throughput(level: int) -> float:
-        in_hand = _LEAST_GAIN * (math.log(level) + (level > model.knee))
+        in_hand = _FIRST_IN_HAND_GAIN * (level > model.knee) + _LEAST_GAIN * math.log(level)
         return model.windows_per_s(level, neighbour_tokens) / most_per_s + in_hand
 
     # Past some point all are late already, and one more looks harmless. So it is held against half, too.

@@ -24,7 +24,7 @@ KNEE_MARGIN = 1.15  # so that the next window is there when one ends, and a knee
 _ENOUGH_THROUGHPUT = 0.995
 _REACH = 5.0
 _DOUBT_SIGMAS = 4.0
-_PROBE_WINDOWS, _PROBE_BACKOFF = 10, 4
+PROBE_WINDOWS, _PROBE_BACKOFF = 10, 4
 
 
 def limit_for(model: LatencyModel, mean_tokens: float, fitted_up_to: float) -> int:
@@ -44,10 +44,10 @@ def reach(fitted_up_to: float) -> int:
 
 def is_probe(answered: int, draining: float = 0.0) -> bool:
     """Whether a replica that has answered so many is being probed. A probe below must first drain it."""
-    start = _PROBE_WINDOWS * _PROBE_BACKOFF
+    start = PROBE_WINDOWS * _PROBE_BACKOFF
     while start * _PROBE_BACKOFF <= answered:
         start *= _PROBE_BACKOFF
-    windows = max(_PROBE_WINDOWS, draining + _PROBE_WINDOWS / 2)
+    windows = max(PROBE_WINDOWS, draining + PROBE_WINDOWS / 2)
     # A large batch waits for a later probe, which is a smaller part of its life.
     return start <= answered < start + windows and 2 * draining < start
 

@@ -12,6 +12,7 @@ from controller.core.external_load import ExternalLoad
 from controller.core.limit import (
     KNEE_MARGIN,
     MAX_LIMIT,
+    PROBE_WINDOWS,
     STARTING_LIMIT,
     is_batch_gain_in_doubt,
     is_probe,
@@ -315,6 +316,17 @@ class Replica:
         self._speed_changed = crowding == 1 and self.samples.follow_speed(self.model)
         return self._speed_changed or is_due
 
+    @property
+    def _is_probed_below(self) -> bool:
+        """It makes requests late, and is needless if fill sets the concurrency or windows have run alone."""
+        return (
+            self._fit is not None
+            and is_probe(self._answered, self.mean_concurrency)
+            and self.usual_concurrency >= self._learned_limit
+            and sum(each.mean_concurrency <= _FIRST_WINDOWS for each in self.samples.all) < PROBE_WINDOWS
+            and is_batch_gain_in_doubt(self._fit, self.mean_tokens)
+        )
+
     def _update(self) -> None:
         settings, breaker = self._settings, self.breaker
         if self._external.crowding == 1:
@@ -322,8 +334,7 @@ class Replica:
         whole = min(self._learned_limit, self._slow_start if settings.learning else math.inf)
         is_cautious = whole >= min(self._slow_start, reach(self._fitted_up_to))
         self._is_probed = settings.learning and self._fit is not None and is_probe(self._answered)
-        may_probe_below = settings.learning and is_probe(self._answered, self.mean_concurrency)
-        if self._fit and may_probe_below and is_batch_gain_in_doubt(self._fit, self.mean_tokens):
+        if settings.learning and self._is_probed_below:
             whole = min(whole, _FIRST_WINDOWS)
         # Half is ours however much others send, so that they cannot starve us.
         limit = settings.in_flight or max(math.ceil(whole / 2), round(whole - self.others))
@@ -351,7 +362,8 @@ def service_rate_of(replicas: Sequence[Replica]) -> ServiceRate:
     for replica, rate in zip(serving, rates, strict=True):
         model, share = replica.model, rate / total_rate
         full = min(replica.settled_limit, replica.usual_concurrency)
-        running, lately = model.running(full, replica.mean_tokens), min(full, replica.mean_concurrency)
+        running = model.running(full, replica.mean_tokens)
+        lately = min(full, max(replica.mean_concurrency, len(replica.running)))
         cost_s = [model.cost_s(tokens, running) / replica.our_share for tokens in (0, 1)]
         service_s = [model.latency_s(tokens, lately, replica.mean_tokens) for tokens in (0, 1)]
         # Twice the share: a replica gets that share of the windows, and is that share of the pool.

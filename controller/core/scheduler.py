@@ -26,6 +26,7 @@ from controller.core.settings import Settings
 _MOST_SCANNED = 1000  # the newest waiting requests, so that no event takes long however long the queue
 # Sizes are fixed when a request is queued. Past this change in κ, old and new ones no longer compare.
 _RESIZE_AT_KAPPA_RATIO = 1.25
+_WINDOWS_BETWEEN_ESTIMATES = 8  # on each replica. A burst changes service times well before the next fit.
 
 
 class Scheduler:
@@ -48,6 +49,7 @@ class Scheduler:
         self.fill = Fill.NORMAL
         self._prices = Prices()
         self._learns = learns
+        self._finished = 0
         self._tight_below_s = self.deadlines.tight_below_s  # by which the open requests were judged
         self._sized_with: dict[KappaKey, float] = {}
         self.update_service_rate()
@@ -140,6 +142,9 @@ class Scheduler:
         if replica.finish(window, tokens, now):
             replica.refit()
             self._follow_fill([replica], now)
+        self._finished += 1
+        if self._finished % (_WINDOWS_BETWEEN_ESTIMATES * len(self.replicas)) == 0:
+            self._follow_fill(self.replicas, now)
         if self._learns and self.settings.learning and tokens is not None and whole and window.audio_s > 0:
             attributes = window.request.attributes
             language = attributes.language or language
@@ -193,7 +198,7 @@ class Scheduler:
 
     def _place(self, free: list[int], now: float, request: Request, is_rescue: bool) -> int | None:
         """The first of these replicas whose price the request bids."""
-        bid = self._bids.most if is_rescue else self._bids.of(request, self.backlog_s, now)
+        bid = self._bids.most if is_rescue else self._bids.of(request, self, now)
         is_tight = request.is_tight
         for index in free:
             replica = self.replicas[index]

@@ -239,6 +239,11 @@ class Samples:
     def all(self) -> list[LatencySample]:
         return [*chain(*self._old.values()), *self.recent]
 
+    @property
+    def _speed_samples(self) -> int:
+        """Windows in one batch share their luck, so it takes two rounds of them to show a change of speed."""
+        return max(_SPEED_SAMPLES, round(2 * self._usual_concurrency))
+
     def recall(self, model: LatencyModel, mean_tokens: float, up_to: float) -> None:
         """Stand in for the old samples of an earlier run, with what its model would have given.
 
@@ -272,7 +277,7 @@ class Samples:
         ):
             self._at_usual += 1
             log_error = math.log(sample.latency_s / model.explained_s(sample))
-            self.log_error += (max(-0.7, min(0.7, log_error)) - self.log_error) / _SPEED_SAMPLES
+            self.log_error += (max(-0.7, min(0.7, log_error)) - self.log_error) / self._speed_samples
 
     def follow_speed(self, model: LatencyModel) -> bool:
         """After a change of speed, restate the older samples at the new one, and return True.
@@ -286,7 +291,7 @@ class Samples:
         ):
             return False
         slowness = [sample.latency_s / model.explained_s(sample) for sample in self.recent]
-        new = [self.recent.pop() for _ in range(_SPEED_SAMPLES // 2)]
+        new = [self.recent.pop() for _ in range(self._speed_samples // 2)]
         stretch = float(np.median(slowness[-len(new) :]) / np.median(slowness[: -len(new)]))
         for samples in (*self._old.values(), self.recent):
             for _ in range(len(samples)):

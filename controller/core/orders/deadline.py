@@ -2,9 +2,9 @@
 
 Three groups, each served only when those before it have nothing that can still be on time:
 
-1. requests with the tightest objective's deadline. While they have time to spare, they let one of the
-   second group go first that is due sooner;
-2. those with any other deadline, which share what the first group leaves of the engine;
+1. requests with the tightest objective's deadline. While all of them have time to spare, they let one
+   of the second group go first that is due sooner;
+2. those with any other deadline;
 3. those with none left. They do go before work that can wait (see fill.py), and see `_Late`.
 
 Within a group the earliest latest-start goes first. When they cannot all be on time, plain
@@ -20,10 +20,12 @@ from operator import attrgetter
 from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
-_SPARE_SERVICE = 0.25  # the share of its service that a request is to have in hand
-# Deferring a looser one is a bet that the overload goes on, and pays in proportion to the cost saved. So its
-# predicted wait is multiplied by (costliest / this one's cost) / _EVEN_BET_COST_RATIO, up to _MOST_CAUTION.
-_EVEN_BET_COST_RATIO, _MOST_CAUTION = 3.0, 1.5
+# The share of its service that a request is to have in hand, and more if it is to give any of that away.
+_SPARE_SERVICE, _SPARES_TO_YIELD = 0.25, 1.5
+# Deferring a looser one is a bet that the overload goes on. It pays in proportion to the cost saved, and more
+# the less of the engine tight work leaves. So its predicted wait is multiplied, by up to _MOST_CAUTION, by
+# (costliest / this one's cost) / (_EVEN_BET_COST_RATIO · √share left).
+_EVEN_BET_COST_RATIO, _MOST_CAUTION = 1.2, 1.5
 _LEAST_SHARE_LEFT = 0.1
 _URGENT_LATENESS = 1.15  # latency over allowance
 # Triage looks at this many of the most urgent, and is repeated after a third as many turns.
@@ -152,11 +154,16 @@ class DeadlineOrder(Order):
 
     def _tight_can_yield(self, now: float) -> bool:
         """The busier the tight work keeps the engine, the longer it takes to make up for a window."""
-        tight, loose = self._tight.on_time, self._loose.on_time
-        if not tight or loose.least_rank >= tight.least_rank:
+        tight, loose, rate = self._tight.on_time, self._loose.on_time, self._estimates.service_rate
+        is_crowded = self._tight.deferred or len(tight) > _TRIAGE_DEPTH
+        if not tight or is_crowded or loose.least_rank >= tight.least_rank:
             return False
-        delay_s = self._estimates.service_rate.cost_s(1, loose.first.window_tokens) / self._share_left(now)
-        return now + delay_s + self._spare_s(tight.first) < tight.least_rank
+        start_s = now + rate.cost_s(1, loose.first.window_tokens) / self._share_left(now)
+        for latest_start_s, request in tight.ranked():
+            if start_s + _SPARES_TO_YIELD * self._spare_s(request) >= latest_start_s:
+                return False
+            start_s += rate.cost_s(1, request.window_tokens)
+        return True
 
     def _pop_on_time(self, group: _Group, now: float) -> Request | None:
         group.pops_until_triage -= 1
@@ -171,22 +178,22 @@ class DeadlineOrder(Order):
 
     def _triage(self, group: _Group, now: float) -> None:
         """Defer the costliest requests until the others can all start in time."""
-        for _ in range(min(len(group.deferred), _TRIAGE_DEPTH)):
-            self.add(group.deferred.pop()[1], now)
-        service_rate, is_tight = self._estimates.service_rate, group is self._tight
-        share = 1.0 if is_tight else self._share_left(now)
-        urgent = [group.on_time.pop() for _ in range(min(len(group.on_time), _TRIAGE_DEPTH))]
+        # Latest starts are worked out again, since service slows as the engine fills.
+        for _, request in group.on_time.pop_first(_TRIAGE_DEPTH) + group.deferred.pop_first(_TRIAGE_DEPTH):
+            self.add(request, now)
+        service_rate, urgent = self._estimates.service_rate, group.on_time.pop_first(_TRIAGE_DEPTH)
         group.pops_until_triage = len(urgent) // _TRIAGE_PERIOD
         kept: list[tuple[float, int, float, Request]] = []  # costliest first
-        wait_s = 0.0
+        wait_s, even_bet_ratio = 0.0, _EVEN_BET_COST_RATIO * math.sqrt(self._share_left(now))
         for latest_start_s, request in urgent:
             if latest_start_s < now:
                 self.add(request, now)
                 continue
-            cost_s = service_rate.cost_s(request.windows_left, request.tokens) / share
+            cost_s = service_rate.cost_s(request.windows_left, request.tokens)
             heapq.heappush(kept, (-cost_s, -request.serial, latest_start_s, request))
-            caution = min(_MOST_CAUTION, -kept[0][0] / cost_s / _EVEN_BET_COST_RATIO)
-            if now + self._spare_s(request) + (1.0 if is_tight else caution) * wait_s > latest_start_s:
+            bet = min(_MOST_CAUTION, -kept[0][0] / cost_s / even_bet_ratio)
+            caution = 1.0 if group is self._tight else bet
+            if now + self._spare_s(request) + caution * wait_s > latest_start_s:
                 minus_cost_s, _, its_latest_start_s, costliest = heapq.heappop(kept)
                 group.deferred.push(costliest, its_latest_start_s)
                 wait_s += minus_cost_s

@@ -96,6 +96,12 @@ class RequestHeap:
                 del self._live[request]
                 return rank, request
 
+    def pop_first(self, count: int) -> list[tuple[float, Request]]:
+        return [self.pop() for _ in range(min(count, len(self)))]
+
+    def ranked(self) -> list[tuple[float, Request]]:
+        return [(rank, request) for rank, _, request in sorted(self._live.values())]
+
     def _drop_removed(self) -> None:
         while self._heap and self._live.get(self._heap[0][2]) is not self._heap[0]:
             heapq.heappop(self._heap)
