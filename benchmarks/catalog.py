@@ -34,6 +34,7 @@ BENCHMARKS = {each.name: each for each in (
     Benchmark("overtaking", "scheduling.overtaking", "A short clip behind long ones", "real", 1, "--clips 1"),
     Benchmark("prediction", "scheduling.prediction", "Predictions from observe mode", "simulated", 1.5,
               "--engines slots8 --loads overload"),
+    Benchmark("planning", "scheduling.planning", "Planning", "simulated", 1, "--requests 100 --runs 1"),
     Benchmark("autoscaling", "scheduling.autoscaling", "A day of autoscaling", "simulated", 25,
               "--hours 0.02 --peak 1 --within 2"),
     Benchmark("goodput", "rivals.goodput", "Goodput", "simulated", 4, "--seeds 1 --scenarios files --step 4"),

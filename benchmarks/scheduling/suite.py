@@ -1,6 +1,6 @@
 """Generated cases: engines, mixes of lengths, loads and policies that nobody chose by hand.
 
-Seeds below 140 were used for tuning, and the results come from the 100 after FIRST_SEED.
+Seeds below FIRST_SEED were used for tuning, and the results come from those after it.
 """
 
 import math
@@ -46,7 +46,7 @@ class Result(NamedTuple):
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--cases", type=int, default=100, help="how many")
+    parser.add_argument("--cases", type=int, default=200, help="how many")
     parser.add_argument("--first", type=int, default=FIRST_SEED, help="the first seed")
 
 

@@ -26,8 +26,8 @@ from controller.core.replicas import Replica
 from controller.core.request import Request
 from controller.core.settings import Goal, Settings
 
-_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.09, 0.6, 1.5
-_PRESSING_BACKLOG = 2 / 3  # of a request's slack, from which it bids all that a loose one can
+_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.12, 0.6, 1.4
+_PRESSING_BACKLOG = 0.8  # of a request's slack, from which it bids all that a loose one can
 _SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
 # Even past a knee, a window in hand hides the time between two. The first gains most.
 _FIRST_IN_HAND_GAIN, _LEAST_GAIN = 0.02, 0.004

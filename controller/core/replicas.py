@@ -163,8 +163,8 @@ class Replica:
 
     @property
     def fitted(self) -> bool:
-        """Whether its model has met its own windows, in this run."""
-        return self._fit is not None
+        """Whether its model has met its own windows in this run, or did earlier and has been frozen."""
+        return self._fit is not None or (self._fitted_up_to > 1 and not self._settings.learning)
 
     @property
     def settled_limit(self) -> float:

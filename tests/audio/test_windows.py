@@ -75,6 +75,12 @@ def test_a_long_pause_beats_a_later_short_one():
     assert 21.8 < cut(samples)[0].end / RATE_HZ < 22.8
 
 
+def test_a_deep_early_pause_does_not_cost_an_extra_window_when_a_clear_one_comes_late():
+    early, late = (say(words) + noise(words / 2, -50) for words in (32, 22))
+    samples = np.concatenate([early, noise(0.8, -57), late, noise(0.8, -50), early])
+    assert 27.6 < cut(samples)[0].end / RATE_HZ < 28.6
+
+
 def test_windows_do_not_depend_on_how_the_samples_arrive():
     samples = np.concatenate([say(70), silence(50), say(90)])
     assert spans_s(cut(samples, piece=1600)) == spans_s(cut(samples, piece=len(samples)))

@@ -8,7 +8,7 @@ import pytest
 
 from controller.capacity.scenario import Phase, draw_workload, load_scenario
 from controller.capacity.simulate import run_trial
-from controller.core.cost.fit import fit_latency, relative_design
+from controller.core.cost.fit import Samples, fit_latency, relative_design
 from controller.core.cost.latency import LatencyModel, LatencySample
 from controller.core.limit import STARTING_LIMIT
 from controller.core.orders import OrderName
@@ -224,6 +224,26 @@ def test_the_counted_knee_follows_an_engine_that_is_made_smaller():
         simulation.run(now)
         replica.count_windows(len(engine._running), engine.waiting, now)
     assert replica.model.knee == 4
+
+
+def test_a_replica_that_has_run_windows_alone_is_not_probed_below():
+    simulation = simulation_of(BatchingModel(0.0005, 0.001, 0.08), [(30, 1), (300, 20)])
+    (replica,), now, limits = simulation.scheduler.replicas, 1.0, []
+    while not simulation.finished:
+        simulation.run(now := now + 0.1)
+        limits += [replica.limit] if simulation.scheduler.queue else []
+    assert min(limits) > 2
+
+
+def test_one_slow_round_of_a_large_batch_is_no_change_of_speed():
+    samples, model = Samples(), LatencyModel()
+
+    def changes_after(windows, slowness):
+        sample = LatencySample(0.0, 20, 30, 30, 30, 20, 29)
+        sample = sample._replace(latency_s=slowness * model.explained_s(sample))
+        return any(samples.add(sample, model) or samples.follow_speed(model) for _ in range(windows))
+
+    assert [changes_after(*each) for each in ((150, 1), (30, 1.6), (150, 1), (90, 1.6))] == [0, 0, 0, 1]
 
 
 def test_turning_learning_off_ends_a_probe():

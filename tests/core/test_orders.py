@@ -95,6 +95,15 @@ def test_deadline_defers_one_costly_request_to_save_several():
     assert lengths(serve_all(scheduler, each_s=0.6)) == [6, 6, 6, 6, 30]
 
 
+@pytest.mark.parametrize(("commands", "first_s"), [(1, 6), (6, 2.5)])
+def test_commands_let_a_request_that_is_due_sooner_go_first_only_if_all_of_them_can_wait(commands, first_s):
+    scheduler = scheduler_with("deadline", TENTH, objectives=(COMMANDS, Objective("all", 99, 10.0)))
+    arrive(scheduler, 6)
+    for _ in range(commands):
+        arrive(scheduler, 2.5, now=8.5)
+    assert serve_one(scheduler, 8.5).audio_s == first_s
+
+
 def test_a_late_request_gives_way_but_is_still_served():
     scheduler = scheduler_with("deadline", TENTH, objectives=(COMMANDS, Objective("all", 99, 10.0)))
     hopeless, late, fresh = (arrive(scheduler, 2, now=now) for now in (0, 8, 11))
