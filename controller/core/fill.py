@@ -30,7 +30,7 @@ _LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.12, 0.6, 1.4
 _PRESSING_BACKLOG = 0.8  # of a request's slack, from which it bids all that a loose one can
 _SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
 # Even past a knee, a window in hand hides the time between two. The first gains most.
-_FIRST_IN_HAND_GAIN, _LEAST_GAIN = 0.02, 0.004
+_IN_HAND_GAIN, _LEAST_GAIN = 0.02, 0.004
 
 
 class Fill(StrEnum):
@@ -127,8 +127,12 @@ def price(
         )
 
     def throughput(level: int) -> float:
-        in_hand = _FIRST_IN_HAND_GAIN * (level > model.knee) + _LEAST_GAIN * math.log(level)
-        return model.windows_per_s(level, neighbour_tokens) / most_per_s + in_hand
+        in_hand = _IN_HAND_GAIN * (1 + math.log(level / model.knee)) if level > model.knee else 0.0
+        return (
+            model.windows_per_s(level, neighbour_tokens) / most_per_s
+            + in_hand
+            + _LEAST_GAIN * math.log(level)
+        )
 
     # Past some point all are late already, and one more looks harmless. So it is held against half, too.
     harm, gain, lower = missed(concurrency), throughput(concurrency), {concurrency - 1, concurrency // 2}

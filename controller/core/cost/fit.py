@@ -132,7 +132,7 @@ def fit_latency(
     try:
         audio_share = _audio_share(table, last or LatencyModel())
         table = _with_audio(table, audio_share)
-        knee = stated_knee if knee_is_certain else _knee(table, stated_knee, before)
+        knee = stated_knee if knee_is_certain else _knee(table, stated_knee, before, last)
         knee = max(knee, least_knee)
         return _fit(table, knee, before.starts_one_a_step if before else knee == math.inf, audio_share)
     except (RuntimeError, ValueError):
@@ -178,7 +178,9 @@ def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool, aud
     return Fit(model, float(proven), covariance)
 
 
-def _knee(table: NDArray[np.float64], stated_knee: float, before: LatencyModel | None) -> float:
+def _knee(
+    table: NDArray[np.float64], stated_knee: float, before: LatencyModel | None, last: LatencyModel | None
+) -> float:
     peak = float(table[:, 2].max())
     knee = before.knee if before and stated_knee == math.inf else stated_knee
     knees = list(dict.fromkeys((knee, math.inf, *(knee for knee in _KNEE_GRID if knee < peak))))
@@ -200,7 +202,9 @@ def _knee(table: NDArray[np.float64], stated_knee: float, before: LatencyModel |
         )
     error_ratio = presumed.error / best.error
     is_plain = best.knee <= _PLAIN_KNEE_SHARE * peak and error_ratio > _PLAIN_ERROR_RATIO
-    return best.knee if is_plain or best.evidence(error_ratio) > _ENOUGH_EVIDENCE else knee
+    # A limit near the knee leaves little evidence of it, and forgetting it would flood the engine.
+    is_known = last is not None and last.knee < knee == math.inf and error_ratio > 1
+    return best.knee if is_plain or is_known or best.evidence(error_ratio) > _ENOUGH_EVIDENCE else knee
 
 
 def _error_ratio_of_waiting(table: NDArray[np.float64], knee: float) -> float:
