@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import scipy.optimize  # noqa: F401  # now, or loading it for the first fit would stall the event loop
+
 from controller.api.app import create_app
 from controller.api.connections import Listening, Runner
 from controller.api.monitoring import install_monitoring

@@ -24,8 +24,8 @@ from functools import cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import least_squares, nnls
 
 from controller.simulation.driver import reply_times
 from controller.simulation.engines import BatchingModel, EngineModel, SlotsModel
@@ -146,7 +146,7 @@ def tune(
 
     start = 1 + np.maximum(guess_s / scales_s, _NUDGE)
     try:
-        found = least_squares(
+        found = scipy.optimize.least_squares(
             lambda variables: errors(model(variables)),
             start,
             bounds=(1 + _LEAST_SHARE, np.inf),
@@ -247,7 +247,9 @@ def _regress(sample: _Sample, count: int, *, batching: bool) -> _Line:
     times_s, weights = scales_s / len(scales_s), 1 / latency_s
     for _ in range(2):
         with suppress(*_SOLVER_ERRORS):
-            times_s = nnls(design * weights[:, np.newaxis], service_s * weights, maxiter=200)[0]
+            times_s = scipy.optimize.nnls(design * weights[:, np.newaxis], service_s * weights, maxiter=200)[
+                0
+            ]
         errors_s = service_s - design @ times_s
         weights = 1 / latency_s / np.hypot(1, errors_s / latency_s / _OUTLIER)
     scatter = np.median(np.abs(errors_s) / np.maximum(design @ times_s, _LEAST_TIME_S))

@@ -15,6 +15,7 @@ from operator import setitem
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
+import scipy.optimize  # noqa: F401  # see `_one_thread`
 from threadpoolctl import threadpool_limits
 
 from controller.capacity.scenario import Scenario, draw_workload, enforced_overflow

@@ -26,8 +26,8 @@ from controller.core.replicas import Replica
 from controller.core.request import Request
 from controller.core.settings import Goal, Settings
 
-_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.12, 0.6, 1.4
-_PRESSING_BACKLOG = 0.8  # of a request's slack, from which it bids all that a loose one can
+_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.115, 0.6, 1.4
+_PRESSING_BACKLOG = 0.75  # of a request's slack, from which it bids all that a loose one can
 _SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
 # Even past a knee, a window in hand hides the time between two. The first gains most.
 _IN_HAND_GAIN, _LEAST_GAIN = 0.02, 0.004
@@ -68,7 +68,7 @@ class Bids(NamedTuple):
             return self.most
         service_s = estimates.service_rate.service_s(request.window_tokens)
         pressing_s = _PRESSING_BACKLOG * (deadline.at_s - now - service_s) if deadline else 0.0
-        pressure = (backlog_s / pressing_s) ** 2 if backlog_s < pressing_s else 1.0
+        pressure = (backlog_s / pressing_s) ** 3 if backlog_s < pressing_s else 1.0
         return _SCALES[self.fill] * (_LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID))
 
 
@@ -82,6 +82,7 @@ class Prices:
         running, unstarted = len(replica.running), round(replica.unstarted(now))
         if not running:
             return 0.0
+        is_tight &= running + 1 + round(replica.others) >= replica.model.knee  # below it, all pay alike
         state, known = (replica.last_dispatch, running, unstarted, is_tight), self._known.get(replica)
         if known is None or known[0] != state:
             # What matters is who is there now: short windows end sooner, and each new one stalls the batch.

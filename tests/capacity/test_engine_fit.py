@@ -1,7 +1,6 @@
 import pytest
 from numpy.linalg import LinAlgError
 
-from controller.capacity import engine_fit
 from controller.capacity.calibration_fit import Calibration
 from controller.capacity.calibration_sweep import Point, Sample
 from controller.capacity.engine_fit import fit_engine
@@ -58,7 +57,7 @@ def break_solver(monkeypatch, name, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(engine_fit, name, fail)
+    monkeypatch.setattr(f"scipy.optimize.{name}", fail)
 
 
 @pytest.mark.parametrize(("solver", "error"), [("nnls", RuntimeError), ("least_squares", LinAlgError)])

@@ -188,7 +188,7 @@ def test_a_fit_that_fails_leaves_the_last_model_and_ends_nothing(monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("too many iterations")
 
-    monkeypatch.setattr("controller.core.cost.fit.nnls", fail)
+    monkeypatch.setattr("scipy.optimize.nnls", fail)
     simulation = simulation_of(CROWDED, [(50, 20)])
     simulation.run()
     assert {request.outcome for request in simulation.requests} == {Outcome.COMPLETED}

@@ -18,8 +18,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads `optimize` at its first use
 from numpy.typing import NDArray
-from scipy.optimize import nnls
 
 from controller.core.cost.latency import LatencyModel, LatencySample, started_one_a_step
 
@@ -106,7 +106,7 @@ class _Candidate(NamedTuple):
 def _solve(design: NDArray[np.float64], knee: float, starts_one_a_step: bool, terms: int = 4) -> _Candidate:
     """With only so many of (a, b, h, p)."""
     basis = _FROM_SHARED[:, :terms]
-    parts_s, error = nnls(design @ basis, np.ones(len(design)), maxiter=200)
+    parts_s, error = scipy.optimize.nnls(design @ basis, np.ones(len(design)), maxiter=200)
     error = math.hypot(error, _MODEL_ERROR * math.sqrt(len(design)))
     return _Candidate(error, knee, starts_one_a_step, basis @ parts_s, design)
 
