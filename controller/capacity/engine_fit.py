@@ -246,10 +246,9 @@ def _regress(sample: _Sample, count: int, *, batching: bool) -> _Line:
     scales_s = max(np.median(service_s), 1e-3) / np.maximum(design.mean(axis=0), 1.0)
     times_s, weights = scales_s / len(scales_s), 1 / latency_s
     for _ in range(2):
+        weighted = design * weights[:, np.newaxis]
         with suppress(*_SOLVER_ERRORS):
-            times_s = scipy.optimize.nnls(design * weights[:, np.newaxis], service_s * weights, maxiter=200)[
-                0
-            ]
+            times_s, _ = scipy.optimize.nnls(weighted, service_s * weights, maxiter=200)
         errors_s = service_s - design @ times_s
         weights = 1 / latency_s / np.hypot(1, errors_s / latency_s / _OUTLIER)
     scatter = np.median(np.abs(errors_s) / np.maximum(design @ times_s, _LEAST_TIME_S))
