@@ -3,9 +3,8 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from controller.core.limit import MAX_LIMIT, limit_for
 from controller.core.orders import OrderName
 from controller.core.overflow import Overflow
 from controller.core.replicas import ReplicaProfile
-from controller.core.request import WINDOW_AUDIO_S, Outcome, Request
+from controller.core.request import WINDOW_AUDIO_S, Attributes, Outcome, Request
 from controller.core.scheduler import Scheduler
 from controller.core.settings import Settings
 from controller.core.slo import Attainment, Objective
@@ -103,10 +102,11 @@ class Replay:
         # Planning is most of a simulation's cost, and does not leave `deadline` while the objectives hold.
         if settings.first_order is OrderName.DEADLINE:
             settings = replace(settings, pinned_order=OrderName.DEADLINE)
-        tokens, audio_s = map(fmean, zip(*chain(*map(_windows, self.arrivals)), strict=True))
-        model = latency_model(self.engine, audio_s)
+        windows = [(each.attributes, *window) for each in self.arrivals for window in _windows(each)]
+        tokens = fmean(tokens for _, tokens, _ in windows)
+        model = latency_model(self.engine, fmean(audio_s for _, _, audio_s in windows))
         profile = ReplicaProfile(model, limit_for(model, tokens, MAX_LIMIT), tokens, MAX_LIMIT)
-        return Scheduler(settings, [profile] * replicas, _kappas(self.arrivals))
+        return Scheduler(settings, [profile] * replicas, _measured_kappas(windows))
 
     def judged(self, runs: Sequence[Sequence[Request]]) -> Result:
         if self.prepare_s:
@@ -167,11 +167,12 @@ def engine_seeds(arrivals: Sequence[Arrival]) -> list[random.Random]:
     return [random.Random(f"engine {seed}") for seed in range(count)]
 
 
-def _kappas(arrivals: Sequence[Arrival]) -> dict[KappaKey, float]:
+def _measured_kappas(speech: Iterable[tuple[Attributes, float, float]]) -> dict[KappaKey, float]:
+    """From the attributes, tokens and audio seconds of each piece."""
     sums: defaultdict[KappaKey, list[tuple[float, float]]] = defaultdict(list)
-    for arrival in arrivals:
-        for language in {arrival.attributes.language, None}:
-            sums[language, arrival.attributes.task] += _windows(arrival)
+    for attributes, tokens, audio_s in speech:
+        for language in {attributes.language, None}:
+            sums[language, attributes.task].append((tokens, audio_s))
     return {key: float(np.divide(*np.sum(pairs, axis=0))) for key, pairs in sums.items()}
 
 
@@ -214,11 +215,7 @@ def _windows(arrival: Arrival) -> list[tuple[int, float]]:
 def _arrivals(requests: Table, settings: Settings) -> Iterator[Arrival]:
     """One that was not served to its end is replayed whole, with the tokens usual for its language."""
     rows = request_rows(requests)
-    sums: defaultdict[KappaKey, list[tuple[float, float]]] = defaultdict(list)
-    for row in (row for row in rows if row.served_whole):
-        for language in {row.attributes.language, None}:
-            sums[language, row.attributes.task].append((row.tokens, row.audio_s))
-    measured = {key: float(np.divide(*np.sum(pairs, axis=0))) for key, pairs in sums.items()}
+    measured = _measured_kappas((it.attributes, it.tokens, it.audio_s) for it in rows if it.served_whole)
     kappas = Kappas(settings.starting_kappa | measured)
     for row in rows:
         at_s, attributes = row.at_s - rows[0].at_s, row.attributes
