@@ -21,7 +21,8 @@ _SIZES_KEPT = 500
 _SORTS_PER_TURNOVER = 16
 _FINEST_STRATUM = 32
 _LOAD_MEMORY_S = 3.0
-_GAPS_TO_FORGET, _GAP_KEPT_PER_REQUEST, _LONGEST_GAP_S = 3.0, 0.98, 300.0
+_GAPS_TO_FORGET, _GAP_KEPT_PER_REQUEST = 3.0, 0.98
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 10.0, 300.0
 
 T = TypeVar("T", float, tuple[float, float, float])
 
@@ -91,7 +92,7 @@ class ObjectiveLoad:
 
     def is_expected(self, now: float) -> bool:
         """Whether it has been quiet for not much longer than it often is."""
-        return now - self._last_s < _GAPS_TO_FORGET * max(_LOAD_MEMORY_S, self._long_gap_s)
+        return now - self._last_s < _GAPS_TO_FORGET * max(_SHORTEST_GAP_S, self._long_gap_s)
 
     def _count(self, request: Request) -> None:
         kept, self.is_background = self._kept(request.arrived_s), request.is_background

@@ -1,9 +1,12 @@
 """Fill: how full a replica may be, given the work that is to be sent and the work that may come.
 
 No order helps a command that finds every slot taken, or that must run in a full batch. One more window in
-flight gains some of the engine's throughput, and makes some of the expected requests late:
+flight gains some of the engine's throughput, and makes some other requests late:
 
-    price = the rise in their chance of a miss, summed over the objectives / the share of throughput gained
+    price = the rise in their chance of a miss / the share of throughput gained
+
+That is worked out for the requests that are expected, summed over the objectives, and for the windows that
+are running. The first soon become the second, so the higher price counts, not their sum.
 
 A window is sent only if it bids that price. One with the tightest deadline bids most. Any other bids little
 while the backlog would take a small part of its slack, and more as that part grows. So background work takes
@@ -13,22 +16,22 @@ objective that is lost at any fill, or safe at any, adds nothing to the price. A
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from controller.core.cost.latency import LatencyModel
 from controller.core.deadlines import Deadlines, ExpectedWindow
+from controller.core.limit import MAX_LIMIT
 from controller.core.orders import OrderName
 from controller.core.orders.order import Estimates
 from controller.core.replicas import Replica
 from controller.core.request import Request
 from controller.core.settings import Goal, Settings
 
-_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.115, 0.6, 1.4
-_PRESSING_BACKLOG = 0.75  # of a request's slack, from which it bids all that a loose one can
-_SHARPNESS = 6  # a window that is predicted to take 20% too long misses three times in four
+_LEAST_BID, _LOOSE_BID, _TIGHT_BID = 0.115, 0.75, 1.4
+_SHARPNESS = 7  # a window that is predicted to take 20% too long misses nearly four times in five
 # Even past a knee, a window in hand hides the time between two. The first gains most.
 _IN_HAND_GAIN, _LEAST_GAIN = 0.02, 0.004
 
@@ -61,14 +64,14 @@ class Bids(NamedTuple):
         if self.order is not OrderName.DEADLINE or self.settings.goal is Goal.THROUGHPUT:
             return self.most
         backlog_s = estimates.backlog_s
-        deadline = next((each for each in request.deadlines or () if now < each.at_s), None)
+        deadline = request.next_deadline(now)
         if (deadline and deadline.tight) or (
             self.settings.in_flight and not request.can_wait(backlog_s, now)
         ):
             return self.most
         service_s = estimates.service_rate.service_s(request.window_tokens)
-        pressing_s = _PRESSING_BACKLOG * (deadline.at_s - now - service_s) if deadline else 0.0
-        pressure = (backlog_s / pressing_s) ** 3 if backlog_s < pressing_s else 1.0
+        slack_s = deadline.at_s - now - service_s if deadline else 0.0
+        pressure = (backlog_s / slack_s) ** 3 if backlog_s < slack_s else 1.0
         return _SCALES[self.fill] * (_LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID))
 
 
@@ -92,6 +95,7 @@ class Prices:
             asked = price(
                 replica.model, deadlines.expected(now), concurrency, neighbour_tokens, is_tight, unstarted
             )
+            asked = max(asked, _price_to_running(replica, concurrency, neighbour_tokens, now))
             known = self._known[replica] = state, asked
         return known[1]
 
@@ -113,7 +117,6 @@ def price(
     unstarted: float = 0.0,
 ) -> float:
     """Of the window that brings a replica to this concurrency, behind others that it has yet to start."""
-    most_per_s = model.windows_per_s(1e6, neighbour_tokens)
 
     def missed(level: int) -> float:
         fixed_s, step_s = model.times_s(level + 1, neighbour_tokens)  # a newcomer is one more
@@ -122,10 +125,51 @@ def price(
             fixed_s += (math.sqrt(model.knee) - 1) * model.cost_s(neighbour_tokens, model.knee)
         return sum(
             [
-                share / (1 + (allowance_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)
+                share * _outlasts(allowance_s / (fixed_s + step_s * tokens))
                 for tokens, allowance_s, share in expected
             ]
         )
+
+    return _harm_per_gain(missed, model, concurrency, neighbour_tokens)
+
+
+def _price_to_running(replica: Replica, concurrency: int, neighbour_tokens: float, now: float) -> float:
+    """A newcomer slows a batch at once, so holding it back can still save a window that is nearly due."""
+    model = replica.model
+    if concurrency > model.knee or not (model.crowding_s or model.stall_s):
+        return 0.0
+    fixed_s, step_s = model.times_s(concurrency, neighbour_tokens)
+    at_risk = []
+    for window, sent_s in replica.running.items():
+        service_s, deadline = fixed_s + step_s * window.tokens, window.request.next_deadline(now)
+        if deadline and deadline.at_s - sent_s < 2 * service_s:
+            at_risk.append((window.tokens, (now - sent_s) / service_s, deadline.at_s - now))
+    if not at_risk:
+        return 0.0
+    most_per_s = model.windows_per_s(MAX_LIMIT, neighbour_tokens)
+
+    def missed(level: int) -> float:
+        """For each window that the engine could have served while the batch is held down."""
+        fixed_s, step_s = model.times_s(level, neighbour_tokens)
+        return sum(
+            _outlasts(done + left_s / (fixed_s + step_s * tokens))
+            / _outlasts(done)
+            / max(1.0, most_per_s * left_s)
+            for tokens, done, left_s in at_risk
+        )
+
+    return _harm_per_gain(missed, model, concurrency, neighbour_tokens)
+
+
+def _outlasts(share: float) -> float:
+    """The chance that a window takes more than this share of its predicted time."""
+    return 1 / (1 + share**_SHARPNESS)
+
+
+def _harm_per_gain(
+    missed: Callable[[int], float], model: LatencyModel, concurrency: int, neighbour_tokens: float
+) -> float:
+    most_per_s = model.windows_per_s(MAX_LIMIT, neighbour_tokens)
 
     def throughput(level: int) -> float:
         in_hand = _IN_HAND_GAIN * (1 + math.log(level / model.knee)) if level > model.knee else 0.0
@@ -135,6 +179,7 @@ def price(
             + _LEAST_GAIN * math.log(level)
         )
 
-    # Past some point all are late already, and one more looks harmless. So it is held against half, too.
-    harm, gain, lower = missed(concurrency), throughput(concurrency), {concurrency - 1, concurrency // 2}
-    return max((harm - missed(level)) / (gain - throughput(level)) for level in lower)
+    return (missed(concurrency) - missed(concurrency - 1)) / (
+        throughput(concurrency) - throughput(concurrency - 1)
+    ) if not HALF else max((missed(concurrency) - missed(level)) / (throughput(concurrency) - throughput(level)) for level in {concurrency - 1, concurrency // 2})
+HALF=1

@@ -14,7 +14,6 @@ knee, whatever the price, or else below the limit, if the gain of a batch is in 
 """
 
 import math
-from bisect import bisect_left
 
 from controller.core.cost.fit import Fit
 from controller.core.cost.latency import LatencyModel
@@ -28,10 +27,7 @@ PROBE_WINDOWS, _PROBE_BACKOFF = 10, 4
 
 
 def limit_for(model: LatencyModel, mean_tokens: float, fitted_up_to: float) -> int:
-    enough_per_s = _ENOUGH_THROUGHPUT * model.windows_per_s(MAX_LIMIT, mean_tokens)
-    knee = 1 + bisect_left(
-        range(1, MAX_LIMIT), enough_per_s, key=lambda it: model.windows_per_s(it, mean_tokens)
-    )
+    knee = model.least_concurrency(_ENOUGH_THROUGHPUT, MAX_LIMIT, mean_tokens)
     # Chance delays look like stalls, for more windows start during a slow one. So a fit can see no gain in
     # a batch that has much, and a limit of 2 would then never show it to be wrong.
     knee = max(knee, int(min(model.knee, STARTING_LIMIT)))

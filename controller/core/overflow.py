@@ -189,7 +189,7 @@ class _Forecast:
                 ratio_when_due = (due_s - request.arrived_s) / request.tokens
                 return (due_s - waiting.arrived_s) / waiting.tokens >= ratio_when_due
             case OrderName.DEADLINE:
-                its = next((each for each in waiting.deadlines or () if self._now < each.at_s), None)
+                its = waiting.next_deadline(self._now)
                 return its is not None and its.at_s <= due_s and (its.tight or not deadline.tight)
 
     def _cost_s(self, request: Request) -> float:

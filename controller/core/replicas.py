@@ -25,6 +25,7 @@ from controller.core.settings import Settings
 _FITS_PER_TURNOVER = 4  # of the recent samples
 _SIZE_MEMORY_WINDOWS, _CONCURRENCY_MEMORY_WINDOWS = 100, 20
 _LOADED_SHARE = 0.85  # of its capacity
+_BACKLOG_THROUGHPUT = 0.97
 _FIRST_WINDOWS = 2
 _SLOTS_PER_SPARE_LATENCY = 0.05  # so an answer in about a twentieth of the timeout earns one more
 _READINGS_FOR_A_KNEE = 3
@@ -288,8 +289,8 @@ class Replica:
         fit = fit_latency(
             self.samples.all,
             knee,
-            self.model if is_calm else None,
-            last=self.model,
+            self.model,
+            keeps_shape=is_calm,
             least_knee=self._most_counted,
             knee_is_certain=self._counted_knee < math.inf,
         )
@@ -352,7 +353,7 @@ class Replica:
         )
 
 
-def service_rate_of(replicas: Sequence[Replica]) -> ServiceRate:
+def service_rate_of(replicas: Sequence[Replica], open_requests: int = 0) -> ServiceRate:
     """Each replica counts by its share of the throughput."""
     serving = [replica for replica in replicas if replica.up] or replicas
     serving = serving or [Replica(ReplicaProfile(), Settings())]  # a name may not have resolved yet
@@ -364,6 +365,10 @@ def service_rate_of(replicas: Sequence[Replica]) -> ServiceRate:
         full = min(replica.settled_limit, replica.usual_concurrency)
         running = model.running(full, replica.mean_tokens)
         lately = min(full, max(replica.mean_concurrency, len(replica.running)))
+        if share * open_requests > lately:
+            # Windows sent as late as a small batch allows would keep it small, for fill spares them.
+            efficient = model.least_concurrency(_BACKLOG_THROUGHPUT, int(full), replica.mean_tokens)
+            lately = max(lately, min(efficient, share * open_requests))
         cost_s = [model.cost_s(tokens, running) / replica.our_share for tokens in (0, 1)]
         service_s = [model.latency_s(tokens, lately, replica.mean_tokens) for tokens in (0, 1)]
         # Twice the share: a replica gets that share of the windows, and is that share of the pool.

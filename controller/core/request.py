@@ -101,6 +101,12 @@ class Request:
         unsent_s = self.audio_s - self.skipped_audio_s - self.dispatched_audio_s
         return max(unsent_s, self.ready[0].audio_s if self.ready else 0.0)
 
+    def next_deadline(self, now: float) -> Deadline | None:
+        for deadline in self.deadlines or ():
+            if now < deadline.at_s:
+                return deadline
+        return None
+
     def size_at(self, kappa: float) -> None:
         audio_s = self.sized_audio_s = self.remaining_audio_s
         self.tokens = max(_LEAST_TOKENS, audio_s * kappa)

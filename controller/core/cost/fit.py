@@ -121,20 +121,20 @@ def _candidates(
 def fit_latency(
     samples: Collection[LatencySample],
     stated_knee: float = math.inf,
-    before: LatencyModel | None = None,
+    last: LatencyModel = LatencyModel(),  # noqa: B008
     *,
-    last: LatencyModel | None = None,
+    keeps_shape: bool = False,
     least_knee: int = 1,
     knee_is_certain: bool = False,
 ) -> Fit | None:
-    """It takes evidence to leave the stated knee, or the shape of the model `before`. None if it fails."""
+    """It takes evidence to leave the stated knee, or with `keeps_shape` the last model's. None if it fails."""
     table = np.fromiter(chain(*samples), np.float64).reshape(len(samples), -1)
     try:
-        audio_share = _audio_share(table, last or LatencyModel())
+        audio_share = _audio_share(table, last)
         table = _with_audio(table, audio_share)
-        knee = stated_knee if knee_is_certain else _knee(table, stated_knee, before, last)
+        knee = stated_knee if knee_is_certain else _knee(table, stated_knee, last, keeps_shape)
         knee = max(knee, least_knee)
-        return _fit(table, knee, before.starts_one_a_step if before else knee == math.inf, audio_share)
+        return _fit(table, knee, last.starts_one_a_step if keeps_shape else knee == math.inf, audio_share)
     except (RuntimeError, ValueError):
         return None
 
@@ -178,11 +178,9 @@ def _fit(table: NDArray[np.float64], knee: float, presumed_one_a_step: bool, aud
     return Fit(model, float(proven), covariance)
 
 
-def _knee(
-    table: NDArray[np.float64], stated_knee: float, before: LatencyModel | None, last: LatencyModel | None
-) -> float:
+def _knee(table: NDArray[np.float64], stated_knee: float, last: LatencyModel, keeps_shape: bool) -> float:
     peak = float(table[:, 2].max())
-    knee = before.knee if before and stated_knee == math.inf else stated_knee
+    knee = last.knee if keeps_shape and stated_knee == math.inf else stated_knee
     knees = list(dict.fromkeys((knee, math.inf, *(knee for knee in _KNEE_GRID if knee < peak))))
     candidates = _candidates(table, knees, False, counted=False)
     presumed = (
@@ -203,7 +201,7 @@ def _knee(
     error_ratio = presumed.error / best.error
     is_plain = best.knee <= _PLAIN_KNEE_SHARE * peak and error_ratio > _PLAIN_ERROR_RATIO
     # A limit near the knee leaves little evidence of it, and forgetting it would flood the engine.
-    is_known = last is not None and last.knee < knee == math.inf and error_ratio > 1
+    is_known = last.knee < knee == math.inf and error_ratio > 1
     return best.knee if is_plain or is_known or best.evidence(error_ratio) > _ENOUGH_EVIDENCE else knee
 
 

@@ -17,6 +17,7 @@ not the window's own tokens, but those of English at its length: n = (1 âˆ’ s) Â
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -120,6 +121,11 @@ class LatencyModel:
 
     def windows_per_s(self, concurrency: float, tokens: float) -> float:
         return 1 / self.cost_s(tokens, self.running(concurrency, tokens))
+
+    def least_concurrency(self, throughput_share: float, most: int, tokens: float) -> int:
+        """That gives this share of the throughput which `most` gives."""
+        enough_per_s = throughput_share * self.windows_per_s(most, tokens)
+        return 1 + bisect_left(range(1, most), enough_per_s, key=lambda it: self.windows_per_s(it, tokens))
 
 
 class _Reading(NamedTuple):

@@ -21,11 +21,12 @@ from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
 # The share of its service that a request is to have in hand, and more if it is to give any of that away.
-_SPARE_SERVICE, _SPARES_TO_YIELD = 0.25, 1.5
+_SPARE_SERVICE, _SPARE_TO_YIELD = 0.1, 0.4
+TC=1.0
 # Deferring a looser one is a bet that the overload goes on. It pays in proportion to the cost saved, and more
 # the less of the engine tight work leaves. So its predicted wait is multiplied, by up to _MOST_CAUTION, by
 # (costliest / this one's cost) / (_EVEN_BET_COST_RATIO · √share left).
-_EVEN_BET_COST_RATIO, _MOST_CAUTION = 1.2, 1.5
+_EVEN_BET_COST_RATIO, _MOST_CAUTION = 1.3, 1.5
 _LEAST_SHARE_LEFT = 0.1
 _URGENT_LATENESS = 1.15  # latency over allowance
 # Triage looks at this many of the most urgent, and is repeated after a third as many turns.
@@ -149,9 +150,6 @@ class DeadlineOrder(Order):
     def _share_left(self, now: float) -> float:
         return max(_LEAST_SHARE_LEFT, 1 - self._estimates.tight_load(now))
 
-    def _spare_s(self, request: Request) -> float:
-        return _SPARE_SERVICE * self._estimates.service_rate.service_s(request.window_tokens)
-
     def _tight_can_yield(self, now: float) -> bool:
         """The busier the tight work keeps the engine, the longer it takes to make up for a window."""
         tight, loose, rate = self._tight.on_time, self._loose.on_time, self._estimates.service_rate
@@ -160,7 +158,7 @@ class DeadlineOrder(Order):
             return False
         start_s = now + rate.cost_s(1, loose.first.window_tokens) / self._share_left(now)
         for latest_start_s, request in tight.ranked():
-            if start_s + _SPARES_TO_YIELD * self._spare_s(request) >= latest_start_s:
+            if start_s + _SPARE_TO_YIELD * rate.service_s(request.window_tokens) >= latest_start_s:
                 return False
             start_s += rate.cost_s(1, request.window_tokens)
         return True
@@ -192,8 +190,9 @@ class DeadlineOrder(Order):
             cost_s = service_rate.cost_s(request.windows_left, request.tokens)
             heapq.heappush(kept, (-cost_s, -request.serial, latest_start_s, request))
             bet = min(_MOST_CAUTION, -kept[0][0] / cost_s / even_bet_ratio)
-            caution = 1.0 if group is self._tight else bet
-            if now + self._spare_s(request) + caution * wait_s > latest_start_s:
+            caution = TC if group is self._tight else bet
+            spare_s = _SPARE_SERVICE * service_rate.service_s(request.window_tokens)
+            if now + spare_s + caution * wait_s > latest_start_s:
                 minus_cost_s, _, its_latest_start_s, costliest = heapq.heappop(kept)
                 group.deferred.push(costliest, its_latest_start_s)
                 wait_s += minus_cost_s
