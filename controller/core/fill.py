@@ -23,6 +23,7 @@ from weakref import WeakKeyDictionary
 
 from controller.core.cost.latency import LatencyModel
 from controller.core.deadlines import Deadlines, ExpectedWindow
+from controller.core.demand import Demand
 from controller.core.limit import MAX_LIMIT
 from controller.core.orders import OrderName
 from controller.core.orders.order import Estimates
@@ -78,10 +79,11 @@ class Bids(NamedTuple):
 class Prices:
     """A replica's price is kept until its windows change, or every event would price every replica."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadlines: Deadlines, demand: Demand) -> None:
+        self._deadlines, self._demand = deadlines, demand
         self._known: WeakKeyDictionary[Replica, tuple[tuple[float, ...], float]] = WeakKeyDictionary()
 
-    def of_next(self, replica: Replica, deadlines: Deadlines, now: float, *, is_tight: bool) -> float:
+    def of_next(self, replica: Replica, now: float, *, is_tight: bool) -> float:
         running, unstarted = len(replica.running), round(replica.unstarted(now))
         if not running:
             return 0.0
@@ -92,12 +94,40 @@ class Prices:
             sizes = [replica.mean_tokens, *(window.tokens for window in replica.running)]
             neighbour_tokens = len(sizes) / sum([1 / (tokens + 1) for tokens in sizes]) - 1
             concurrency = running + 1 + min(round(replica.others), running)  # half is ours, as in the limit
-            asked = price(
-                replica.model, deadlines.expected(now), concurrency, neighbour_tokens, is_tight, unstarted
-            )
-            asked = max(asked, _price_to_running(replica, concurrency, neighbour_tokens, now))
-            known = self._known[replica] = state, asked
+            expected = self._deadlines.expected(now)
+            to_expected = price(replica.model, expected, concurrency, neighbour_tokens, is_tight, unstarted)
+            to_running = self._to_running(replica, concurrency, neighbour_tokens, now)
+            known = self._known[replica] = state, max(to_expected, to_running)
         return known[1]
+
+    def _to_running(self, replica: Replica, concurrency: int, neighbour_tokens: float, now: float) -> float:
+        """A newcomer slows a batch at once, so holding it back can still save a window that is nearly due."""
+        model = replica.model
+        if concurrency > model.knee or not (model.crowding_s or model.stall_s):
+            return 0.0
+        # In a lasting overload, a loose window that is saved only takes the place of another.
+        only_tight = self._demand.overloaded_s(now) > 0
+        fixed_s, step_s = model.times_s(concurrency, neighbour_tokens)
+        at_risk = []
+        for window, sent_s in replica.running.items():
+            service_s, deadline = fixed_s + step_s * window.tokens, window.request.next_deadline(now)
+            if deadline and deadline.at_s - sent_s < 2 * service_s and (deadline.tight or not only_tight):
+                at_risk.append((window.tokens, (now - sent_s) / service_s, deadline.at_s - now))
+        if not at_risk:
+            return 0.0
+        most_per_s = model.windows_per_s(MAX_LIMIT, neighbour_tokens)
+
+        def missed(level: int) -> float:
+            """Over the windows that the engine could serve for as long as the batch must be held down."""
+            fixed_s, step_s = model.times_s(level, neighbour_tokens)
+            return sum(
+                _outlasts(done + left_s / (fixed_s + step_s * tokens))
+                / _outlasts(done)
+                / max(1.0, most_per_s * left_s)
+                for tokens, done, left_s in at_risk
+            )
+
+        return _harm_per_gain(missed, model, concurrency, neighbour_tokens)
 
 
 def usual_concurrency(bid: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> int:
@@ -133,34 +163,6 @@ def price(
     return _harm_per_gain(missed, model, concurrency, neighbour_tokens)
 
 
-def _price_to_running(replica: Replica, concurrency: int, neighbour_tokens: float, now: float) -> float:
-    """A newcomer slows a batch at once, so holding it back can still save a window that is nearly due."""
-    model = replica.model
-    if concurrency > model.knee or not (model.crowding_s or model.stall_s):
-        return 0.0
-    fixed_s, step_s = model.times_s(concurrency, neighbour_tokens)
-    at_risk = []
-    for window, sent_s in replica.running.items():
-        service_s, deadline = fixed_s + step_s * window.tokens, window.request.next_deadline(now)
-        if deadline and deadline.at_s - sent_s < 2 * service_s:
-            at_risk.append((window.tokens, (now - sent_s) / service_s, deadline.at_s - now))
-    if not at_risk:
-        return 0.0
-    most_per_s = model.windows_per_s(MAX_LIMIT, neighbour_tokens)
-
-    def missed(level: int) -> float:
-        """For each window that the engine could have served while the batch is held down."""
-        fixed_s, step_s = model.times_s(level, neighbour_tokens)
-        return sum(
-            _outlasts(done + left_s / (fixed_s + step_s * tokens))
-            / _outlasts(done)
-            / max(1.0, most_per_s * left_s)
-            for tokens, done, left_s in at_risk
-        )
-
-    return _harm_per_gain(missed, model, concurrency, neighbour_tokens)
-
-
 def _outlasts(share: float) -> float:
     """The chance that a window takes more than this share of its predicted time."""
     return 1 / (1 + share**_SHARPNESS)
@@ -179,7 +181,6 @@ def _harm_per_gain(
             + _LEAST_GAIN * math.log(level)
         )
 
-    return (missed(concurrency) - missed(concurrency - 1)) / (
-        throughput(concurrency) - throughput(concurrency - 1)
-    ) if not HALF else max((missed(concurrency) - missed(level)) / (throughput(concurrency) - throughput(level)) for level in {concurrency - 1, concurrency // 2})
-HALF=1
+    # Past some point all are late already, and one more looks harmless. So it is held against half, too.
+    harm, gain, lower = missed(concurrency), throughput(concurrency), {concurrency - 1, concurrency // 2}
+    return max((harm - missed(level)) / (gain - throughput(level)) for level in lower)

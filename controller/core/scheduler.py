@@ -47,7 +47,7 @@ class Scheduler:
         self.admission = Admission(settings, self.queue, self.pool, self.kappas)
         self.demand = self.admission.demand
         self.fill = Fill.NORMAL
-        self._prices = Prices()
+        self._prices = Prices(self.deadlines, self.demand)
         self._learns = learns
         self._finished = 0
         self._tight_below_s = self.deadlines.tight_below_s  # by which the open requests were judged
@@ -207,7 +207,7 @@ class Scheduler:
             ):
                 continue
             is_free = bid == math.inf or (is_tight and replica.is_probed_past_knee)
-            if is_free or self._prices.of_next(replica, self.deadlines, now, is_tight=is_tight) <= bid:
+            if is_free or self._prices.of_next(replica, now, is_tight=is_tight) <= bid:
                 return index
         return None
 

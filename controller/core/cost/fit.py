@@ -38,6 +38,7 @@ _LEAST_FIXED_S = 1e-4  # so that no prediction is zero
 _SPEED_CHANGE = 0.3  # mean log error that means the engine itself has changed
 _SPEED_SAMPLES = 8
 _ERROR = attrgetter("error")
+_GUESS = LatencyModel()
 # Takes (a − p, b − h, h, p) to (a, b, h, p). A window costs its neighbours no more than it takes alone, or a
 # poor fit could promise most throughput at a concurrency of 1, and hold the limit there.
 _FROM_SHARED = np.array([[1.0, 0, 0, 1], [0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
@@ -121,13 +122,13 @@ def _candidates(
 def fit_latency(
     samples: Collection[LatencySample],
     stated_knee: float = math.inf,
-    last: LatencyModel = LatencyModel(),  # noqa: B008
+    last: LatencyModel = _GUESS,
     *,
     keeps_shape: bool = False,
     least_knee: int = 1,
     knee_is_certain: bool = False,
 ) -> Fit | None:
-    """It takes evidence to leave the stated knee, or with `keeps_shape` the last model's. None if it fails."""
+    """It takes evidence to leave the stated knee, or a shape that it is to keep. None if it fails."""
     table = np.fromiter(chain(*samples), np.float64).reshape(len(samples), -1)
     try:
         audio_share = _audio_share(table, last)

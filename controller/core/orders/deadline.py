@@ -20,9 +20,11 @@ from operator import attrgetter
 from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
-# The share of its service that a request is to have in hand, and more if it is to give any of that away.
-_SPARE_SERVICE, _SPARE_TO_YIELD = 0.1, 0.4
-TC=1.0
+# The share of its service that a request is to have in hand. A burst is best met by using nearly all the time
+# allowed. A queue that stands for longer gains nothing by that, so the share then grows with the queue's age.
+# Only a request that would still have the most gives any of its time away.
+_LEAST_SPARE, _MOST_SPARE = 0.1, 0.4
+_BURST_ALLOWANCES = 1.5
 # Deferring a looser one is a bet that the overload goes on. It pays in proportion to the cost saved, and more
 # the less of the engine tight work leaves. So its predicted wait is multiplied, by up to _MOST_CAUTION, by
 # (costliest / this one's cost) / (_EVEN_BET_COST_RATIO · √share left).
@@ -39,6 +41,11 @@ class _Group:
         self.on_time = RequestHeap()  # by latest start
         self.deferred = RequestHeap()
         self.pops_until_triage = 0
+        self.crowded_since_s = math.inf
+
+    def spare_s(self, service_s: float, allowance_s: float, now: float) -> float:
+        bursts = (now - self.crowded_since_s) / (_BURST_ALLOWANCES * allowance_s)
+        return service_s * min(_MOST_SPARE, _LEAST_SPARE * max(1.0, bursts))
 
 
 class _Late:
@@ -158,14 +165,16 @@ class DeadlineOrder(Order):
             return False
         start_s = now + rate.cost_s(1, loose.first.window_tokens) / self._share_left(now)
         for latest_start_s, request in tight.ranked():
-            if start_s + _SPARE_TO_YIELD * rate.service_s(request.window_tokens) >= latest_start_s:
+            if start_s + _MOST_SPARE * rate.service_s(request.window_tokens) >= latest_start_s:
                 return False
             start_s += rate.cost_s(1, request.window_tokens)
         return True
 
     def _pop_on_time(self, group: _Group, now: float) -> Request | None:
         group.pops_until_triage -= 1
-        if group.pops_until_triage < 0 and len(group.on_time) + len(group.deferred) > 1:
+        is_crowded = len(group.on_time) + len(group.deferred) > 1
+        group.crowded_since_s = min(group.crowded_since_s, now) if is_crowded else math.inf
+        if group.pops_until_triage < 0 and is_crowded:
             self._triage(group, now)
         while heap := group.on_time or group.deferred:
             latest_start_s, request = heap.pop()
@@ -190,8 +199,9 @@ class DeadlineOrder(Order):
             cost_s = service_rate.cost_s(request.windows_left, request.tokens)
             heapq.heappush(kept, (-cost_s, -request.serial, latest_start_s, request))
             bet = min(_MOST_CAUTION, -kept[0][0] / cost_s / even_bet_ratio)
-            caution = TC if group is self._tight else bet
-            spare_s = _SPARE_SERVICE * service_rate.service_s(request.window_tokens)
+            caution = 1.0 if group is self._tight else bet
+            service_s = service_rate.service_s(request.window_tokens)
+            spare_s = group.spare_s(service_s, latest_start_s + service_s - request.arrived_s, now)
             if now + spare_s + caution * wait_s > latest_start_s:
                 minus_cost_s, _, its_latest_start_s, costliest = heapq.heappop(kept)
                 group.deferred.push(costliest, its_latest_start_s)
