@@ -18,6 +18,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -76,6 +77,20 @@ class Bids(NamedTuple):
         return _SCALES[self.fill] * (_LEAST_BID + pressure * (_LOOSE_BID - _LEAST_BID))
 
 
+class _Step(NamedTuple):
+    """One more window in flight, and what that gains over some lower concurrencies."""
+
+    concurrency: int
+    gains: tuple[tuple[int, float], ...]  # as shares of the most throughput, from the nearest
+    most_per_s: float
+
+    def price(self, missed: Callable[[int], float]) -> float:
+        harm = missed(self.concurrency)
+        if harm < _SCALES[Fill.LOW] * _LEAST_BID * self.gains[0][1]:
+            return 0.0  # the usual case: every request bids more
+        return max([(harm - missed(level)) / gain for level, gain in self.gains])
+
+
 class Prices:
     """A replica's price is kept until its windows change, or every event would price every replica."""
 
@@ -91,8 +106,8 @@ class Prices:
         state, known = (replica.last_dispatch, running, unstarted, is_tight), self._known.get(replica)
         if known is None or known[0] != state:
             # What matters is who is there now: short windows end sooner, and each new one stalls the batch.
-            sizes = [replica.mean_tokens, *(window.tokens for window in replica.running)]
-            neighbour_tokens = len(sizes) / sum([1 / (tokens + 1) for tokens in sizes]) - 1
+            turnover = sum([1 / (each.tokens + 1) for each in replica.running], 1 / (replica.mean_tokens + 1))
+            neighbour_tokens = round((running + 1) / turnover - 1)
             concurrency = running + 1 + min(round(replica.others), running)  # half is ours, as in the limit
             expected = self._deadlines.expected(now)
             to_expected = price(replica.model, expected, concurrency, neighbour_tokens, is_tight, unstarted)
@@ -100,53 +115,55 @@ class Prices:
             known = self._known[replica] = state, max(to_expected, to_running)
         return known[1]
 
-    def _to_running(self, replica: Replica, concurrency: int, neighbour_tokens: float, now: float) -> float:
+    def _to_running(self, replica: Replica, concurrency: int, neighbour_tokens: int, now: float) -> float:
         """A newcomer slows a batch at once, so holding it back can still save a window that is nearly due."""
         model = replica.model
         if concurrency > model.knee or not (model.crowding_s or model.stall_s):
             return 0.0
-        # In a lasting overload, a loose window that is saved only takes the place of another.
-        only_tight = self._demand.overloaded_s(now) > 0
         fixed_s, step_s = model.times_s(concurrency, neighbour_tokens)
-        at_risk = []
-        for window, sent_s in replica.running.items():
-            service_s, deadline = fixed_s + step_s * window.tokens, window.request.next_deadline(now)
-            if deadline and deadline.at_s - sent_s < 2 * service_s and (deadline.tight or not only_tight):
-                at_risk.append((window.tokens, (now - sent_s) / service_s, deadline.at_s - now))
+        at_risk = [
+            (window.tokens, (now - sent_s) / service_s, due.at_s - now, due.tight)
+            for window, sent_s in replica.running.items()
+            if (due := window.request.next_deadline(now))
+            and due.at_s - sent_s < 2 * (service_s := fixed_s + step_s * window.tokens)
+        ]
+        if at_risk and self._demand.overloaded_s(now):  # saving a loose one would only displace another
+            at_risk = [each for each in at_risk if each[-1]]
         if not at_risk:
             return 0.0
-        most_per_s = model.windows_per_s(MAX_LIMIT, neighbour_tokens)
+        step = _step_to(concurrency, model, neighbour_tokens)
 
         def missed(level: int) -> float:
             """Over the windows that the engine could serve for as long as the batch must be held down."""
             fixed_s, step_s = model.times_s(level, neighbour_tokens)
             return sum(
-                _outlasts(done + left_s / (fixed_s + step_s * tokens))
-                / _outlasts(done)
-                / max(1.0, most_per_s * left_s)
-                for tokens, done, left_s in at_risk
+                [
+                    (1 + done**_SHARPNESS)  # it has not ended yet
+                    / (1 + (done + left_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)
+                    / max(1.0, step.most_per_s * left_s)
+                    for tokens, done, left_s, _ in at_risk
+                ]
             )
 
-        return _harm_per_gain(missed, model, concurrency, neighbour_tokens)
+        return step.price(missed)
 
 
 def usual_concurrency(bid: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> int:
     """What such bids would keep in flight, with windows of the usual size."""
     model, levels = replica.model, range(2, math.ceil(replica.settled_limit) + 1)
-    return 1 + bisect_right(
-        levels, bid, key=lambda level: price(model, expected, level, replica.mean_tokens, True)
-    )
+    tokens = round(replica.mean_tokens)
+    return 1 + bisect_right(levels, bid, key=lambda level: price(model, expected, level, tokens, True))
 
 
 def price(
     model: LatencyModel,
     expected: Sequence[ExpectedWindow],
     concurrency: int,
-    neighbour_tokens: float,
+    neighbour_tokens: int,
     is_tight: bool,
     unstarted: float = 0.0,
 ) -> float:
-    """Of the window that brings a replica to this concurrency, behind others that it has yet to start."""
+    """To the expected, of the window that brings a replica to this concurrency, behind some yet to start."""
 
     def missed(level: int) -> float:
         fixed_s, step_s = model.times_s(level + 1, neighbour_tokens)  # a newcomer is one more
@@ -155,22 +172,16 @@ def price(
             fixed_s += (math.sqrt(model.knee) - 1) * model.cost_s(neighbour_tokens, model.knee)
         return sum(
             [
-                share * _outlasts(allowance_s / (fixed_s + step_s * tokens))
+                share / (1 + (allowance_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)
                 for tokens, allowance_s, share in expected
             ]
         )
 
-    return _harm_per_gain(missed, model, concurrency, neighbour_tokens)
+    return _step_to(concurrency, model, neighbour_tokens).price(missed)
 
 
-def _outlasts(share: float) -> float:
-    """The chance that a window takes more than this share of its predicted time."""
-    return 1 / (1 + share**_SHARPNESS)
-
-
-def _harm_per_gain(
-    missed: Callable[[int], float], model: LatencyModel, concurrency: int, neighbour_tokens: float
-) -> float:
+@lru_cache(maxsize=4096)
+def _step_to(concurrency: int, model: LatencyModel, neighbour_tokens: int) -> _Step:
     most_per_s = model.windows_per_s(MAX_LIMIT, neighbour_tokens)
 
     def throughput(level: int) -> float:
@@ -182,5 +193,6 @@ def _harm_per_gain(
         )
 
     # Past some point all are late already, and one more looks harmless. So it is held against half, too.
-    harm, gain, lower = missed(concurrency), throughput(concurrency), {concurrency - 1, concurrency // 2}
-    return max((harm - missed(level)) / (gain - throughput(level)) for level in lower)
+    lower = dict.fromkeys((concurrency - 1, concurrency // 2))
+    gains = tuple((level, throughput(concurrency) - throughput(level)) for level in lower)
+    return _Step(concurrency, gains, most_per_s)
