@@ -1,5 +1,6 @@
 """`shortcue plan`: capacity from real traffic."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -47,6 +48,7 @@ def plan(
     from controller.capacity.tables import print_plans
     from controller.policy import load_policy
 
+    gc.freeze()  # a simulation causes many collections, and each would walk every imported module
     columns = options.chosen_columns(column_names)
     options.check_outputs(json_path, chart)
     if json_path and json_path.resolve() == trace.resolve():

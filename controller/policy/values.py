@@ -178,6 +178,7 @@ class Section(BaseModel):
     """A mapping in a file. It is immutable, and an unknown key is an error."""
 
     model_config = ConfigDict(
+        defer_build=True,  # or each nested model is built twice, at every start of the command
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
