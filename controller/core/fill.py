@@ -122,14 +122,13 @@ class Prices:
             return 0.0
         fixed_s, step_s = model.times_s(concurrency, neighbour_tokens)
         at_risk = [
-            (window.tokens, (now - sent_s) / service_s, due.at_s - now, due.tight)
+            (window.tokens, (now - sent_s) / service_s, due.at_s - now)
             for window, sent_s in replica.running.items()
             if (due := window.request.next_deadline(now))
             and due.at_s - sent_s < 2 * (service_s := fixed_s + step_s * window.tokens)
         ]
-        if at_risk and self._demand.overloaded_s(now):  # saving a loose one would only displace another
-            at_risk = [each for each in at_risk if each[-1]]
-        if not at_risk:
+        # In a lasting overload, a window that is saved only takes the place of another.
+        if not at_risk or self._demand.overloaded_s(now):
             return 0.0
         step = _step_to(concurrency, model, neighbour_tokens)
 
@@ -141,7 +140,7 @@ class Prices:
                     (1 + done**_SHARPNESS)  # it has not ended yet
                     / (1 + (done + left_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)
                     / max(1.0, step.most_per_s * left_s)
-                    for tokens, done, left_s, _ in at_risk
+                    for tokens, done, left_s in at_risk
                 ]
             )
 

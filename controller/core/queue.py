@@ -99,6 +99,10 @@ class Queue:
     def __len__(self) -> int:
         return len(self.waiting_since_s)
 
+    @property
+    def foreground_requests(self) -> int:
+        return len(self._rescuable)
+
     def reconfigure(self, settings: Settings, now: float) -> None:
         self._tenant_weights, self._starvation = settings.tenant_weights, StarvationGuard(settings)
         for name, tenant in self._tenants.items():

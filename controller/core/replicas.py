@@ -353,7 +353,7 @@ class Replica:
         )
 
 
-def service_rate_of(replicas: Sequence[Replica], open_requests: int = 0) -> ServiceRate:
+def service_rate_of(replicas: Sequence[Replica], waiting_requests: int = 0) -> ServiceRate:
     """Each replica counts by its share of the throughput."""
     serving = [replica for replica in replicas if replica.up] or replicas
     serving = serving or [Replica(ReplicaProfile(), Settings())]  # a name may not have resolved yet
@@ -365,10 +365,10 @@ def service_rate_of(replicas: Sequence[Replica], open_requests: int = 0) -> Serv
         full = min(replica.settled_limit, replica.usual_concurrency)
         running = model.running(full, replica.mean_tokens)
         lately = min(full, max(replica.mean_concurrency, len(replica.running)))
-        if share * open_requests > lately:
+        if (wanted := len(replica.running) + share * waiting_requests) > lately:
             # Windows sent as late as a small batch allows would keep it small, for fill spares them.
             efficient = model.least_concurrency(_BACKLOG_THROUGHPUT, int(full), replica.mean_tokens)
-            lately = max(lately, min(efficient, share * open_requests))
+            lately = max(lately, min(efficient, wanted))
         cost_s = [model.cost_s(tokens, running) / replica.our_share for tokens in (0, 1)]
         service_s = [model.latency_s(tokens, lately, replica.mean_tokens) for tokens in (0, 1)]
         # Twice the share: a replica gets that share of the windows, and is that share of the pool.

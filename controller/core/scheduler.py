@@ -188,7 +188,7 @@ class Scheduler:
 
     def update_service_rate(self) -> None:
         """Call when a replica has come, gone or been given a new profile."""
-        self.pool.service_rate = service_rate_of(self.replicas, self.admission.occupancy.foreground_requests)
+        self.pool.service_rate = service_rate_of(self.replicas, self.queue.foreground_requests)
         self.kappas.audio_share = fmean([each.model.audio_share for each in self.replicas if each.up] or [0])
         self.admission.follow_capacity()
 

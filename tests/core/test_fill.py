@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from controller.capacity.scenario import load_engine
+from controller.capacity.scenario import DURATIONS_S, load_engine
 from controller.core.cost.latency import LatencyModel
-from controller.core.fill import Fill
+from controller.core.deadlines import ExpectedWindow
+from controller.core.fill import Fill, price
 from controller.core.orders import OrderName
 from controller.core.replicas import ReplicaProfile
 from controller.core.request import Attributes, Outcome, Request, Window
@@ -232,3 +233,64 @@ def test_best_effort_work_goes_after_another_tenants_unless_that_can_wait():
     commands = [arrive(scheduler, 2, request_class="command") for _ in range(3)]
     recording = arrive(scheduler, 30, request_class="batch")
     assert [serve_one(scheduler, 0) for _ in range(5)] == [*commands, guest, recording]
+
+
+BATCH = ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.04, 256), limit=40, mean_tokens=90)
+
+
+def sent_beside_a_clip(waited_s, *, is_tight=True, is_overloaded=False):
+    """How many windows of a recording join a 30 s clip, which is due in 10 s."""
+    clips = Objective("clips", 95, 10.0, match=Match(request_class="clip"))
+    objectives = (replace(COMMANDS, within_s=4.0), clips, NIGHTLY)
+    scheduler = scheduler_with("deadline", [BATCH], in_flight=20, objectives=objectives)
+    scheduler.demand.overloaded_s = lambda now: 60.0 * is_overloaded
+    if not is_tight:
+        after_a_command(scheduler)
+    clip = arrive(scheduler, 30, request_class="clip")
+    assert clip.is_tight == is_tight
+    scheduler.dispatch(waited_s)
+    arrive(scheduler, 1200, waited_s, request_class="batch")
+    return len(scheduler.dispatch(waited_s))
+
+
+@pytest.mark.parametrize("is_tight", [True, False])
+def test_a_batch_stays_small_only_while_that_can_save_a_running_window(is_tight):
+    safe, nearly_due, lost = (sent_beside_a_clip(waited_s, is_tight=is_tight) for waited_s in (0, 9.3, 10.1))
+    assert nearly_due < 5
+    assert safe == lost == 19
+
+
+def test_in_a_lasting_overload_no_running_window_holds_the_batch_down():
+    assert sent_beside_a_clip(9.3, is_overloaded=True) == 19
+
+
+def test_a_pause_of_some_seconds_does_not_give_the_kept_slot_away():
+    scheduler = after_a_command(night())
+    arrive(scheduler, 600, 20, request_class="batch")
+    assert len(scheduler.dispatch(20)) == 3
+
+
+def test_a_batch_too_large_for_any_command_does_not_look_harmless():
+    model, commands = LatencyModel(0.04, 0.003, 0.002), [ExpectedWindow(6, 0.3, 1.0)]
+    assert model.latency_s(6, 80, 90) > 3 * 0.3
+    assert price(model, commands, 80, 90, is_tight=False) > 1
+
+
+@pytest.mark.parametrize("engine_name", ["a100", "wide"])
+def test_a_lasting_overload_keeps_the_throughput_of_a_full_engine(engine_name):
+    """Windows are then sent at the last moment, and sparing each of them would shrink the batch for good."""
+
+    def ended_s(goal):
+        rng, engine = random.Random(0), load_engine(engine_name)
+        rate_per_s = {"a100": 24, "wide": 57}[engine_name]
+        clips = [
+            Arrival(index / rate_per_s, rng.choice(DURATIONS_S), Attributes(), 3.0)
+            for index in range(80 * rate_per_s)
+        ]
+        scheduler = Scheduler(Settings(pinned_order=OrderName.DEADLINE, goal=goal))
+        simulation = Simulation(scheduler, [engine.start(rng)], clips)
+        simulation.run()
+        assert {request.outcome for request in simulation.requests} == {Outcome.COMPLETED}
+        return max(request.ended_s for request in simulation.requests)
+
+    assert ended_s(Goal.THROUGHPUT) / ended_s(Goal.LATENCY) >= 0.98

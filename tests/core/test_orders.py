@@ -104,6 +104,24 @@ def test_commands_let_a_request_that_is_due_sooner_go_first_only_if_all_of_them_
     assert serve_one(scheduler, 8.5).audio_s == first_s
 
 
+@pytest.mark.parametrize(
+    ("stood_s", "emptied", "first_s"), [(10, False, 30), (100, False, 1), (100, True, 30)]
+)
+def test_a_request_is_sent_at_the_last_moment_in_a_burst_but_not_from_a_standing_queue(
+    stood_s, emptied, first_s
+):
+    scheduler = scheduler_with("deadline", TENTH, objectives=(Objective("all", 99, 10.0),))
+    arrive(scheduler, 1)
+    for now in range(stood_s):
+        arrive(scheduler, 1, now)
+        serve_one(scheduler, now)
+    if emptied:
+        scheduler.admission.release(*scheduler.queue.newest(1), stood_s)
+        arrive(scheduler, 1, stood_s)
+    arrive(scheduler, 30, now=stood_s - 10 + 1.25 * scheduler.service_rate.service_s(90))
+    assert serve_one(scheduler, stood_s).audio_s == first_s
+
+
 def test_a_late_request_gives_way_but_is_still_served():
     scheduler = scheduler_with("deadline", TENTH, objectives=(COMMANDS, Objective("all", 99, 10.0)))
     hopeless, late, fresh = (arrive(scheduler, 2, now=now) for now in (0, 8, 11))

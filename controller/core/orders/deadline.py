@@ -125,6 +125,8 @@ class DeadlineOrder(Order):
         for group in (self._tight, self._loose):
             group.on_time.discard(request)
             group.deferred.discard(request)
+            if not (group.on_time or group.deferred):
+                group.crowded_since_s = math.inf
         self._late.discard(request)
 
     def pop(self, now: float) -> Request:
