@@ -24,7 +24,6 @@ from weakref import WeakKeyDictionary
 
 from controller.core.cost.latency import LatencyModel
 from controller.core.deadlines import Deadlines, ExpectedWindow
-from controller.core.demand import Demand
 from controller.core.limit import MAX_LIMIT
 from controller.core.orders import OrderName
 from controller.core.orders.order import Estimates
@@ -94,8 +93,8 @@ class _Step(NamedTuple):
 class Prices:
     """A replica's price is kept until its windows change, or every event would price every replica."""
 
-    def __init__(self, deadlines: Deadlines, demand: Demand) -> None:
-        self._deadlines, self._demand = deadlines, demand
+    def __init__(self, deadlines: Deadlines) -> None:
+        self._deadlines = deadlines
         self._known: WeakKeyDictionary[Replica, tuple[tuple[float, ...], float]] = WeakKeyDictionary()
 
     def of_next(self, replica: Replica, now: float, *, is_tight: bool) -> float:
@@ -124,11 +123,11 @@ class Prices:
         at_risk = [
             (window.tokens, (now - sent_s) / service_s, due.at_s - now)
             for window, sent_s in replica.running.items()
-            if (due := window.request.next_deadline(now))
+            if not window.request.met_standing_queue  # or saving it would only displace another
+            and (due := window.request.next_deadline(now))
             and due.at_s - sent_s < 2 * (service_s := fixed_s + step_s * window.tokens)
         ]
-        # In a lasting overload, a window that is saved only takes the place of another.
-        if not at_risk or self._demand.overloaded_s(now):
+        if not at_risk:
             return 0.0
         step = _step_to(concurrency, model, neighbour_tokens)
 

@@ -75,6 +75,7 @@ class Request:
     windows_left: int = 0
     sized_audio_s: float = 0.0  # what those two were worked out from
     deadlines: tuple[Deadline, ...] | None = None  # earliest first; None until it first queues
+    met_standing_queue: bool = False  # see orders/deadline.py
     outcome: Outcome | None = None
     ended_s: float = math.inf
     over_quota: bool = False  # quotas protect the objectives, so running into one does not count against them

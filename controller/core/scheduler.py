@@ -47,7 +47,7 @@ class Scheduler:
         self.admission = Admission(settings, self.queue, self.pool, self.kappas)
         self.demand = self.admission.demand
         self.fill = Fill.NORMAL
-        self._prices = Prices(self.deadlines, self.demand)
+        self._prices = Prices(self.deadlines)
         self._learns = learns
         self._finished = 0
         self._tight_below_s = self.deadlines.tight_below_s  # by which the open requests were judged

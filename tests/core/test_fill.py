@@ -238,16 +238,16 @@ def test_best_effort_work_goes_after_another_tenants_unless_that_can_wait():
 BATCH = ReplicaProfile(LatencyModel(0.04, 0.002, 0.0006, 0.04, 256), limit=40, mean_tokens=90)
 
 
-def sent_beside_a_clip(waited_s, *, is_tight=True, is_overloaded=False):
+def sent_beside_a_clip(waited_s, *, is_tight=True, met_standing_queue=False):
     """How many windows of a recording join a 30 s clip, which is due in 10 s."""
     clips = Objective("clips", 95, 10.0, match=Match(request_class="clip"))
     objectives = (replace(COMMANDS, within_s=4.0), clips, NIGHTLY)
     scheduler = scheduler_with("deadline", [BATCH], in_flight=20, objectives=objectives)
-    scheduler.demand.overloaded_s = lambda now: 60.0 * is_overloaded
     if not is_tight:
         after_a_command(scheduler)
     clip = arrive(scheduler, 30, request_class="clip")
     assert clip.is_tight == is_tight
+    clip.met_standing_queue = met_standing_queue
     scheduler.dispatch(waited_s)
     arrive(scheduler, 1200, waited_s, request_class="batch")
     return len(scheduler.dispatch(waited_s))
@@ -260,8 +260,8 @@ def test_a_batch_stays_small_only_while_that_can_save_a_running_window(is_tight)
     assert safe == lost == 19
 
 
-def test_in_a_lasting_overload_no_running_window_holds_the_batch_down():
-    assert sent_beside_a_clip(9.3, is_overloaded=True) == 19
+def test_a_window_from_a_standing_queue_does_not_hold_the_batch_down():
+    assert sent_beside_a_clip(9.3, met_standing_queue=True) == 19
 
 
 def test_a_pause_of_some_seconds_does_not_give_the_kept_slot_away():

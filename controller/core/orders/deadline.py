@@ -21,10 +21,10 @@ from controller.core.orders.order import Estimates, Order, RequestHeap
 from controller.core.request import Request
 
 # The share of its service that a request is to have in hand. A burst is best met by using nearly all the time
-# allowed. A queue that stands for longer gains nothing by that, so the share then grows with the queue's age.
-# Only a request that would still have the most gives any of its time away.
+# allowed, and leaving fill to save a window that runs late. A standing queue gains nothing by that, so there
+# a request keeps the most. Only one that would still have the most gives any of its time away.
 _LEAST_SPARE, _MOST_SPARE = 0.1, 0.4
-_BURST_ALLOWANCES = 1.5
+_BURST_ALLOWANCES = 3  # a queue that has lasted for longer is a standing one
 # Deferring a looser one is a bet that the overload goes on. It pays in proportion to the cost saved, and more
 # the less of the engine tight work leaves. So its predicted wait is multiplied, by up to _MOST_CAUTION, by
 # (costliest / this one's cost) / (_EVEN_BET_COST_RATIO · √share left).
@@ -42,10 +42,6 @@ class _Group:
         self.deferred = RequestHeap()
         self.pops_until_triage = 0
         self.crowded_since_s = math.inf
-
-    def spare_s(self, service_s: float, allowance_s: float, now: float) -> float:
-        bursts = (now - self.crowded_since_s) / (_BURST_ALLOWANCES * allowance_s)
-        return service_s * min(_MOST_SPARE, _LEAST_SPARE * max(1.0, bursts))
 
 
 class _Late:
@@ -206,7 +202,9 @@ class DeadlineOrder(Order):
             bet = min(_MOST_CAUTION, -kept[0][0] / cost_s / even_bet_ratio)
             caution = 1.0 if group is self._tight else bet
             service_s = service_rate.service_s(request.window_tokens)
-            spare_s = group.spare_s(service_s, latest_start_s + service_s - request.arrived_s, now)
+            allowance_s = latest_start_s + service_s - request.arrived_s
+            request.met_standing_queue = now - group.crowded_since_s > _BURST_ALLOWANCES * allowance_s
+            spare_s = service_s * (_MOST_SPARE if request.met_standing_queue else _LEAST_SPARE)
             if now + spare_s + caution * wait_s > latest_start_s:
                 minus_cost_s, _, its_latest_start_s, costliest = heapq.heappop(kept)
                 group.deferred.push(costliest, its_latest_start_s)
