@@ -25,7 +25,7 @@ from controller.core.settings import Settings
 _FITS_PER_TURNOVER = 4  # of the recent samples
 _SIZE_MEMORY_WINDOWS, _CONCURRENCY_MEMORY_WINDOWS = 100, 20
 _LOADED_SHARE = 0.85  # of its capacity
-_BACKLOG_THROUGHPUT = 0.97
+_BACKLOG_THROUGHPUT = 0.97  # under a backlog, service is predicted for a batch that gives at least this
 _FIRST_WINDOWS = 2
 _SLOTS_PER_SPARE_LATENCY = 0.05  # so an answer in about a twentieth of the timeout earns one more
 _READINGS_FOR_A_KNEE = 3
