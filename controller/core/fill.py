@@ -110,40 +110,41 @@ class Prices:
             concurrency = running + 1 + min(round(replica.others), running)  # half is ours, as in the limit
             expected = self._deadlines.expected(now)
             to_expected = price(replica.model, expected, concurrency, neighbour_tokens, is_tight, unstarted)
-            to_running = self._to_running(replica, concurrency, neighbour_tokens, now)
+            to_running = _price_to_running(replica, concurrency, neighbour_tokens, now)
             known = self._known[replica] = state, max(to_expected, to_running)
         return known[1]
 
-    def _to_running(self, replica: Replica, concurrency: int, neighbour_tokens: int, now: float) -> float:
-        """A newcomer slows a batch at once, so holding it back can still save a window that is nearly due."""
-        model = replica.model
-        if concurrency > model.knee or not (model.crowding_s or model.stall_s):
-            return 0.0
-        fixed_s, step_s = model.times_s(concurrency, neighbour_tokens)
-        at_risk = [
-            (window.tokens, (now - sent_s) / service_s, due.at_s - now)
-            for window, sent_s in replica.running.items()
-            if not window.request.met_standing_queue  # or saving it would only displace another
-            and (due := window.request.next_deadline(now))
-            and due.at_s - sent_s < 2 * (service_s := fixed_s + step_s * window.tokens)
-        ]
-        if not at_risk:
-            return 0.0
-        step = _step_to(concurrency, model, neighbour_tokens)
 
-        def missed(level: int) -> float:
-            """Over the windows that the engine could serve for as long as the batch must be held down."""
-            fixed_s, step_s = model.times_s(level, neighbour_tokens)
-            return sum(
-                [
-                    (1 + done**_SHARPNESS)  # it has not ended yet
-                    / (1 + (done + left_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)
-                    / max(1.0, step.most_per_s * left_s)
-                    for tokens, done, left_s in at_risk
-                ]
-            )
+def _price_to_running(replica: Replica, concurrency: int, neighbour_tokens: int, now: float) -> float:
+    """A newcomer slows a batch at once, so holding it back can still save a window that is nearly due."""
+    model = replica.model
+    if concurrency > model.knee or not (model.crowding_s or model.stall_s):
+        return 0.0
+    fixed_s, step_s = model.times_s(concurrency, neighbour_tokens)
+    at_risk = [
+        (window.tokens, (now - sent_s) / service_s, due.at_s - now)
+        for window, sent_s in replica.running.items()
+        if not window.request.met_standing_queue  # or saving it would only displace another
+        and (due := window.request.next_deadline(now))
+        and due.at_s - sent_s < 2 * (service_s := fixed_s + step_s * window.tokens)
+    ]
+    if not at_risk:
+        return 0.0
+    step = _step_to(concurrency, model, neighbour_tokens)
 
-        return step.price(missed)
+    def missed(level: int) -> float:
+        """Over the windows that the engine could serve for as long as the batch must be held down."""
+        fixed_s, step_s = model.times_s(level, neighbour_tokens)
+        return sum(
+            [
+                (1 + done**_SHARPNESS)  # it has not ended yet
+                / (1 + (done + left_s / (fixed_s + step_s * tokens)) ** _SHARPNESS)
+                / max(1.0, step.most_per_s * left_s)
+                for tokens, done, left_s in at_risk
+            ]
+        )
+
+    return step.price(missed)
 
 
 def usual_concurrency(bid: float, replica: Replica, expected: Sequence[ExpectedWindow]) -> int:

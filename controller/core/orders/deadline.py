@@ -158,11 +158,8 @@ class DeadlineOrder(Order):
     def _tight_can_yield(self, now: float) -> bool:
         """The busier the tight work keeps the engine, the longer it takes to make up for a window."""
         tight, loose, rate = self._tight.on_time, self._loose.on_time, self._estimates.service_rate
-        if (
-            not 0 < len(tight) <= _TRIAGE_DEPTH
-            or self._tight.deferred
-            or loose.least_rank >= tight.least_rank
-        ):
+        is_crowded = self._tight.deferred or len(tight) > _TRIAGE_DEPTH
+        if not tight or is_crowded or loose.least_rank >= tight.least_rank:
             return False
         start_s = now + rate.cost_s(1, loose.first.window_tokens) / self._share_left(now)
         for latest_start_s, request in tight.ranked():
